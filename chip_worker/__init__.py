@@ -1,0 +1,1 @@
+"""One emulated TPU chip, in NumPy. Nothing here imports JAX."""

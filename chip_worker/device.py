@@ -1,0 +1,102 @@
+"""One JAX device of a chip: a thread that runs programs and transfers, one at a time."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from chip_worker import encoding
+from chip_worker.dtypes import Array
+from chip_worker.errors import PodError
+from chip_worker.executor import Executable, Run
+from chip_worker.network.collectives import Seat
+from chip_worker.network.exchange import Exchange
+from chip_worker.network.links import Router
+from chip_worker.scratchpad import Scratchpad
+from pod_proto import chip_pb2
+
+Work = chip_pb2.Command.Execute | chip_pb2.Command.Transfer
+Done = Callable[[PodError | None], None]
+
+
+class Device:
+    def __init__(self, number: int, router: Router, buffers: dict[int, Array]) -> None:
+        self.number = number
+        self.programs: dict[int, Executable] = {}
+        self.mailbox = router.mailboxes[number]
+        self._router = router
+        self._buffers = buffers
+        self._scratchpad = Scratchpad(router.pod.chip.vmem_bytes)
+        self._run: Run | None = None
+        self._sites: list[str] = []
+        self._queue: queue.SimpleQueue[tuple[Work, Done]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=f"device {number}", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Work, done: Done) -> None:
+        self._queue.put((work, done))
+
+    def _serve(self) -> None:
+        np.seterr(all="ignore")  # Overflow and NaN are values on a TPU, not events.
+        while True:
+            self._perform(*self._queue.get())
+
+    def _perform(self, work: Work, done: Done) -> None:
+        run = self._run = Run(work.run)
+        failure = None
+        try:
+            if isinstance(work, chip_pb2.Command.Execute):
+                self._execute(work, run)
+            else:
+                self._transfer(work)
+        except Exception as error:
+            failure = PodError.wrap(error, f"on device {self.number}")
+        self.mailbox.close(work.run)
+        self._run = None
+        done(failure)
+
+    def _execute(self, work: chip_pb2.Command.Execute, run: Run) -> None:
+        if work.devices:
+            seat = Seat(self._router.pod, np.array(work.devices), self.number)
+            main = encoding.decode(work.program)
+            self.programs[work.program_id] = Executable(main, seat, self._router, self._scratchpad)
+        executable = self.programs[work.program_id]
+        self._sites = executable.sites
+        results = executable(run, [self._buffers[buffer] for buffer in work.arguments])
+        self._buffers.update(zip(work.results, results, strict=True))
+
+    def _transfer(self, work: chip_pb2.Command.Transfer) -> None:
+        self._sites = ["copy between devices"]
+        exchange = Exchange(self._router, self.number, work.run, 0, 0)
+        for step, copy in enumerate(work.copies):
+            if copy.source_device == self.number:
+                exchange.send(copy.target_device, step, self._buffers[copy.source_buffer])
+        for step, copy in enumerate(work.copies):
+            if copy.target_device == self.number:
+                value = encoding.decode_type(copy.type)
+                array = exchange.receive(copy.source_device, step, value.dtype, value.shape)
+                self._buffers[copy.target_buffer] = array
+
+    def status(self) -> chip_pb2.DeviceStatus:
+        status = chip_pb2.DeviceStatus(
+            device=self.number,
+            cpu_seconds=self._cpu_seconds(),
+            vmem_peak_bytes=self._scratchpad.peak,
+            most_tiles=self._scratchpad.most_tiles,
+        )
+        run, sites, label = self._run, self._sites, self.mailbox.awaited
+        if run:
+            status.run, status.spins, status.loop_source = run.number, run.spins, run.loop_source
+        if run and label and label.run == run.number and label.site < len(sites):
+            status.wait.sender = label.sender
+            status.wait.site = label.site
+            status.wait.occurrence = label.occurrence
+            status.wait.description = sites[label.site]
+        return status
+
+    def _cpu_seconds(self) -> float | None:
+        if not hasattr(time, "pthread_getcpuclockid") or self._thread.ident is None:
+            return None  # macOS has no clock for another thread.
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident))

@@ -1,0 +1,107 @@
+"""Element types: their names elsewhere, and the type that each is computed in.
+
+Arrays rest in their own type. NumPy's arithmetic on the narrow ones is slow and rounds at every
+step, where a TPU's vector registers hold 32 bits, so they are widened for computing.
+"""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+
+class ElementType(NamedTuple):
+    dtype: DType
+    mlir_name: str
+    xla_number: int  # PrimitiveType in xla_data.proto.
+    bits: int
+    compute_dtype: DType
+
+
+def _type(
+    scalar: Any, mlir_name: str, xla_number: int, bits: int, compute: Any = None
+) -> ElementType:
+    return ElementType(np.dtype(scalar), mlir_name, xla_number, bits, np.dtype(compute or scalar))
+
+
+ELEMENT_TYPES = (
+    _type(np.bool_, "i1", 1, 8),
+    _type(ml_dtypes.int2, "i2", 26, 2, np.int8),
+    _type(ml_dtypes.int4, "i4", 21, 4, np.int8),
+    _type(np.int8, "i8", 2, 8),
+    _type(np.int16, "i16", 3, 16),
+    _type(np.int32, "i32", 4, 32),
+    _type(np.int64, "i64", 5, 64),
+    _type(ml_dtypes.uint2, "ui2", 27, 2, np.uint8),
+    _type(ml_dtypes.uint4, "ui4", 22, 4, np.uint8),
+    _type(np.uint8, "ui8", 6, 8),
+    _type(np.uint16, "ui16", 7, 16),
+    _type(np.uint32, "ui32", 8, 32),
+    _type(np.uint64, "ui64", 9, 64),
+    _type(ml_dtypes.float4_e2m1fn, "f4E2M1FN", 32, 4, np.float32),
+    _type(ml_dtypes.float8_e3m4, "f8E3M4", 29, 8, np.float32),
+    _type(ml_dtypes.float8_e4m3, "f8E4M3", 28, 8, np.float32),
+    _type(ml_dtypes.float8_e4m3b11fnuz, "f8E4M3B11FNUZ", 23, 8, np.float32),
+    _type(ml_dtypes.float8_e4m3fn, "f8E4M3FN", 20, 8, np.float32),
+    _type(ml_dtypes.float8_e4m3fnuz, "f8E4M3FNUZ", 25, 8, np.float32),
+    _type(ml_dtypes.float8_e5m2, "f8E5M2", 19, 8, np.float32),
+    _type(ml_dtypes.float8_e5m2fnuz, "f8E5M2FNUZ", 24, 8, np.float32),
+    _type(ml_dtypes.float8_e8m0fnu, "f8E8M0FNU", 33, 8, np.float32),
+    _type(ml_dtypes.bfloat16, "bf16", 16, 16, np.float32),
+    _type(np.float16, "f16", 10, 16, np.float32),
+    _type(np.float32, "f32", 11, 32),
+    _type(np.float64, "f64", 12, 64),
+    _type(np.complex64, "complex<f32>", 15, 64),
+    _type(np.complex128, "complex<f64>", 18, 128),
+)
+
+BY_DTYPE = {entry.dtype: entry for entry in ELEMENT_TYPES}
+BY_NAME = {entry.dtype.name: entry for entry in ELEMENT_TYPES}
+BY_MLIR_NAME = {entry.mlir_name: entry for entry in ELEMENT_TYPES}
+BY_XLA_NUMBER = {entry.xla_number: entry for entry in ELEMENT_TYPES}
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def bits(dtype: DType) -> int:
+    return BY_DTYPE[dtype].bits
+
+
+def compute_dtype(dtype: DType) -> DType:
+    return BY_DTYPE[dtype].compute_dtype
+
+
+def is_narrow(dtype: DType) -> bool:
+    return compute_dtype(dtype) != dtype
+
+
+def kind(dtype: DType) -> str:
+    """NumPy's letter, which narrow types lack: b, i, u, f or c."""
+    return compute_dtype(dtype).kind
+
+
+def widen(array: Array) -> Array:
+    return array.astype(compute_dtype(array.dtype), copy=False)
+
+
+def narrow(array: Any, dtype: DType) -> Array:
+    """Floats round to nearest, ties to even. Integers wrap."""
+    return np.asarray(array).astype(dtype, copy=False)
+
+
+def round_to(array: Any, dtype: DType) -> Array:
+    """The nearest values that `dtype` has, still widened."""
+    return widen(narrow(array, dtype))
+
+
+def as_bytes(array: Array) -> memoryview:
+    """The elements in row-major order, copied only if they are not in that order already."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def from_bytes(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
+    return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)

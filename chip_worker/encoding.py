@@ -1,0 +1,124 @@
+"""Programs to and from protobuf, and as text for people."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.program import Block, Op, Value
+from pod_proto import program_pb2
+
+
+def encode_type(array: Value | dtypes.Array) -> program_pb2.ArrayType:
+    return program_pb2.ArrayType(dtype=array.dtype.name, shape=array.shape)
+
+
+def decode_type(message: program_pb2.ArrayType) -> Value:
+    return Value(dtypes.BY_NAME[message.dtype].dtype, tuple(message.shape))
+
+
+def encode(main: Block) -> bytes:
+    numbers: dict[Value, int] = defaultdict(itertools.count().__next__)
+
+    def fill(message: program_pb2.Block, block: Block) -> None:
+        message.parameters.extend(numbers[value] for value in block.parameters)
+        for op in block.ops:
+            entry = message.ops.add(
+                name=op.name,
+                operands=[numbers[value] for value in op.operands],
+                results=[numbers[value] for value in op.results],
+                source=op.source,
+            )
+            for name, attribute in op.attributes.items():
+                _fill_attribute(entry.attributes[name], attribute)
+            for region in op.regions:
+                fill(entry.regions.add(), region)
+        message.results.extend(numbers[value] for value in block.results)
+
+    program = program_pb2.Program()
+    fill(program.main, main)
+    program.values.extend(map(encode_type, numbers))
+    return program.SerializeToString(deterministic=True)
+
+
+def decode(data: bytes) -> Block:
+    program = program_pb2.Program.FromString(data)
+    values = [decode_type(message) for message in program.values]
+
+    def pick(numbers: Iterable[int]) -> tuple[Value, ...]:
+        return tuple(values[number] for number in numbers)
+
+    def read(block: program_pb2.Block) -> Block:
+        ops = tuple(
+            Op(
+                op.name,
+                pick(op.operands),
+                pick(op.results),
+                {name: _read_attribute(attribute) for name, attribute in op.attributes.items()},
+                tuple(map(read, op.regions)),
+                op.source,
+            )
+            for op in block.ops
+        )
+        return Block(pick(block.parameters), ops, pick(block.results))
+
+    return read(program.main)
+
+
+def _fill_attribute(message: program_pb2.Attribute, attribute: Any) -> None:
+    if isinstance(attribute, np.ndarray):
+        message.tensor.type.CopyFrom(encode_type(attribute))
+        message.tensor.data = attribute.tobytes()
+    elif isinstance(attribute, str):
+        message.text = attribute
+    elif not isinstance(attribute, tuple):
+        message.integer = int(attribute)
+    elif attribute and isinstance(attribute[0], str):
+        message.texts.values.extend(attribute)
+    else:
+        message.integers.SetInParent()
+        message.integers.values.extend(attribute)
+
+
+def _read_attribute(message: program_pb2.Attribute) -> Any:
+    match message.WhichOneof("value"):
+        case "tensor":
+            tensor = decode_type(message.tensor.type)
+            return dtypes.from_bytes(message.tensor.data, tensor.dtype, tensor.shape)
+        case "integers":
+            return tuple(message.integers.values)
+        case "texts":
+            return tuple(message.texts.values)
+        case "text":
+            return message.text
+    return message.integer
+
+
+def to_text(main: Block) -> str:
+    numbers: dict[Value, int] = defaultdict(itertools.count().__next__)
+
+    def listed(values: Iterable[Value], *, typed: bool = False) -> str:
+        return ", ".join(f"%{numbers[value]}" + (f": {value}" if typed else "") for value in values)
+
+    def lines(block: Block, indent: str) -> Iterator[str]:
+        yield f"{indent}({listed(block.parameters, typed=True)}) {{"
+        for op in block.ops:
+            call = f"{listed(op.results, typed=True)} = {op.name}({listed(op.operands)})"
+            attributes = [f"{name}={_brief(op[name])}" for name in sorted(op.attributes)]
+            comment = [f" # {op.source}"] if op.source else []
+            yield " ".join([f"{indent}  {call}", *attributes, *comment])
+            for region in op.regions:
+                yield from lines(region, indent + "    ")
+        yield f"{indent}  return {listed(block.results)}"
+        yield f"{indent}}}"
+
+    return "\n".join(lines(main, ""))
+
+
+def _brief(attribute: Any) -> str:
+    if isinstance(attribute, np.ndarray):
+        return str(attribute.tolist()) if attribute.size <= 64 else "..."
+    return str(attribute)

@@ -1,0 +1,7 @@
+"""TPU generations, slices and their geometry. Needs neither Ray nor JAX."""
+
+from chip_worker.hardware.chips import Chip, HardwareError, generations
+from chip_worker.hardware.names import named_slices, parse_slice
+from chip_worker.hardware.torus import Slice
+
+__all__ = ["Chip", "HardwareError", "Slice", "generations", "named_slices", "parse_slice"]

@@ -1,0 +1,119 @@
+"""Where a slice's chips and devices are, and how they are wired."""
+
+import dataclasses
+import json
+import math
+from typing import Any, TypeVar
+
+from chip_worker.hardware.chips import Chip
+
+# Geometry works alike on one index and on a NumPy array of them.
+Index = TypeVar("Index", int, Any)
+
+
+def _digits(index: Index, bases: tuple[int, ...]) -> tuple[Index, ...]:
+    """The digits of `index` in a mixed base, fastest first."""
+    return tuple(index // math.prod(bases[:place]) % base for place, base in enumerate(bases))
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """A torus of chips, or several alike that the data-centre network joins.
+
+    Chips are numbered along x, then y, then z, then slice. A chip's devices are consecutive.
+    """
+
+    name: str
+    chip: Chip
+    topology: tuple[int, ...]
+    wraparound: tuple[bool, ...]
+    num_slices: int = 1
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.topology) * self.num_slices
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
+    def device_grid(self) -> tuple[int, ...]:
+        """The lengths of the axes that place a device: core, x, y, (z,) slice."""
+        return (self.chip.devices, *self.topology, self.num_slices)
+
+    def device_position(self, device: Index) -> tuple[Index, ...]:
+        return _digits(device, self.device_grid)
+
+    def chip_position(self, chip: int) -> tuple[int, ...]:
+        """x, y, (z,) slice."""
+        return _digits(chip, self.device_grid[1:])
+
+    def chip_of(self, device: int) -> int:
+        return device // self.chip.devices
+
+    def devices_of(self, chip: int) -> range:
+        return range(chip * self.chip.devices, (chip + 1) * self.chip.devices)
+
+    def neighbours(self, chip: int) -> list[int]:
+        """The chips that `chip` has a link to, its counterparts in other slices included."""
+        *position, _ = self.chip_position(chip)
+        found = {self._moved(chip, len(position), other) for other in range(self.num_slices)}
+        for axis, (at, length) in enumerate(zip(position, self.topology, strict=True)):
+            for step in (at - 1, at + 1):
+                if self.wraparound[axis] or 0 <= step < length:
+                    found.add(self._moved(chip, axis, step % length))
+        return sorted(found - {chip})
+
+    def next_hop(self, chip: int, target: int) -> int:
+        """The neighbour on the shortest path: along x, then y, then z, then between slices."""
+        here, there = self.chip_position(chip), self.chip_position(target)
+        for axis, length in enumerate(self.topology):
+            if here[axis] == there[axis]:
+                continue
+            if self.wraparound[axis]:
+                ahead = (there[axis] - here[axis]) % length
+                # Half-way round, odd and even chips go opposite ways to share the load.
+                forward = here[axis] % 2 == 0 if 2 * ahead == length else 2 * ahead < length
+            else:
+                forward = there[axis] > here[axis]
+            return self._moved(chip, axis, (here[axis] + (1 if forward else -1)) % length)
+        return target
+
+    def _moved(self, chip: int, axis: int, coordinate: int) -> int:
+        stride = math.prod(self.topology[:axis])
+        return chip + (coordinate - self.chip_position(chip)[axis]) * stride
+
+    def describe_chip(self, chip: int) -> str:
+        *position, slice_index = self.chip_position(chip)
+        within = f" in slice {slice_index}" if self.num_slices > 1 else ""
+        return f"chip {chip} at ({', '.join(map(str, position))}){within}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The public description. Chips and devices are counted over all slices."""
+        return {
+            "name": self.name,
+            "generation": self.chip.generation,
+            "chips": self.chips,
+            "devices": self.devices,
+            "topology": list(self.topology),
+            "wraparound": list(self.wraparound),
+            "num_slices": self.num_slices,
+            "device_kind": self.chip.device_kind,
+            "hbm_bytes_per_device": self.chip.hbm_bytes,
+        }
+
+    def to_json(self) -> str:
+        """Everything, for another of the pod's processes."""
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Slice":
+        fields = json.loads(text)
+        return cls(
+            fields["name"],
+            Chip.from_figures(fields["chip"]),
+            tuple(fields["topology"]),
+            tuple(fields["wraparound"]),
+            fields["num_slices"],
+        )

@@ -1,0 +1,169 @@
+"""Runs a fused kernel on the vector unit, one tile at a time through the scratchpad.
+
+A `fusion` op's region holds elementwise ops of one shape, and reductions of their results.
+The compiler's plan for it is in its attributes:
+
+- `shape` and `tile`: the space to cover, and how much of it is covered at once;
+- `offsets`: where in VMEM each of the region's values lives, in the order of `kernel_values`;
+- `vmem_bytes`: all that the plan takes, double buffers included.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.ops import elementwise, regions
+from chip_worker.program import Block, Op, Shape, Value
+from chip_worker.scratchpad import Scratchpad
+
+Window = tuple[slice, ...]
+
+
+def kernel_values(body: Block) -> list[Value]:
+    return [*body.parameters, *(op.result for op in body.ops)]
+
+
+def tile_counts(shape: Shape, tile: Shape) -> list[int]:
+    return [-(-side // max(step, 1)) for side, step in zip(shape, tile, strict=True)]
+
+
+class Kernel:
+    def __init__(self, op: Op, scratchpad: Scratchpad) -> None:
+        (body,) = op.regions
+        self._shape: Shape = op["shape"]
+        self._tile: Shape = op["tile"]
+        self._tiles = math.prod(tile_counts(self._shape, self._tile))
+        scratchpad.admit(op["vmem_bytes"], self._tiles, op.source)
+
+        values = kernel_values(body)
+        register = {value: number for number, value in enumerate(values)}
+        computing = [inner for inner in body.ops if inner.name != "reduce"]
+        reducing = [inner for inner in body.ops if inner.name == "reduce"]
+        self._steps = [
+            (
+                _writing_to_out(elementwise.prepare(inner)),
+                [register[value] for value in inner.operands],
+                register[inner.result],
+            )
+            for inner in computing
+        ]
+        self._reductions = [_Reduction(inner, register) for inner in reducing]
+        self._outputs = [
+            (register[inner.result], inner.result.dtype, dtypes.is_narrow(inner.result.dtype))
+            for inner in computing
+            if inner.result in body.results
+        ]
+        self._results = [register[value] for value in body.results]
+        # A reduction's initial value is the one kind of parameter that is not tiled.
+        self._inputs = [
+            (register[value], dtypes.is_narrow(value.dtype))
+            for value in body.parameters
+            if value.shape == self._shape
+        ]
+        offsets = op["offsets"]
+
+        @functools.cache
+        def buffers(tile: Shape) -> list[Any]:
+            return [
+                scratchpad.buffer(offset, dtypes.compute_dtype(value.dtype), tile)
+                if value.shape == self._shape
+                else None
+                for value, offset in zip(values, offsets, strict=True)
+            ]
+
+        self._buffers = buffers
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        whole = {number: np.empty(self._shape, dtype) for number, dtype, _ in self._outputs}
+        for reduction in self._reductions:
+            whole[reduction.result] = reduction.start(operands)
+        if self._tiles == 1:
+            self._run_tile(operands, whole, (), self._shape)
+        else:
+            sides = zip(self._shape, self._tile, strict=True)
+            spans = [
+                [slice(at, min(at + step, side)) for at in range(0, side, max(step, 1))]
+                for side, step in sides
+            ]
+            for window in itertools.product(*spans):
+                tile = tuple(span.stop - span.start for span in window)
+                self._run_tile(operands, whole, window, tile)
+        for reduction in self._reductions:
+            whole[reduction.result] = reduction.finish(whole[reduction.result])
+        return [whole[number] for number in self._results]
+
+    def _run_tile(
+        self, operands: tuple[Array, ...], whole: dict[int, Array], window: Window, tile: Shape
+    ) -> None:
+        # Operands and results in the vector unit's own types are used where they lie: copying them
+        # through their buffers, as the hardware's DMA does, would change nothing but speed.
+        index: Any = (*window, ...)
+        registers = self._buffers(tile).copy()
+        for number, is_narrow in self._inputs:
+            piece = operands[number][index]
+            registers[number] = _widened(piece, registers[number]) if is_narrow else piece
+        for number, _, is_narrow in self._outputs:
+            if not is_narrow:
+                registers[number] = whole[number][index]
+        for function, arguments, result in self._steps:
+            function(*[registers[number] for number in arguments], out=registers[result])
+        for number, _, is_narrow in self._outputs:
+            if is_narrow:
+                whole[number][index] = registers[number]
+        for reduction in self._reductions:
+            reduction.add(whole[reduction.result], registers[reduction.operand], window)
+
+
+class _Reduction:
+    """Folds tiles into a total, which keeps the reduced axes with length 1 until the end."""
+
+    def __init__(self, op: Op, register: dict[Value, int]) -> None:
+        self.operand, self._initial = (register[value] for value in op.operands)
+        self.result = register[op.result]
+        self._type = op.result
+        self._axes: Shape = op["dimensions"]
+        self._combine = regions.COMBINERS[op["combiner"]]
+        sides = enumerate(op.operands[0].shape)
+        self._total_shape = tuple(1 if axis in self._axes else side for axis, side in sides)
+
+    def start(self, operands: tuple[Array, ...]) -> Array:
+        return np.full(self._total_shape, dtypes.widen(operands[self._initial]))
+
+    def add(self, total: Array, piece: Array, window: Window) -> None:
+        kept = (slice(None) if axis in self._axes else span for axis, span in enumerate(window))
+        index: Any = (*kept, ...)
+        part = total[index]
+        folded = self._combine.reduce(piece, self._axes, total.dtype, keepdims=True)
+        self._combine(part, folded, out=part)
+
+    def finish(self, total: Array) -> Array:
+        return dtypes.narrow(total.reshape(self._type.shape), self._type.dtype)
+
+
+def _widened(piece: Array, buffer: Array) -> Array:
+    if 0 not in piece.strides:
+        buffer[...] = piece
+        return buffer
+    # A broadcast operand has few distinct elements, and only they need converting.
+    distinct = piece[tuple(slice(None if stride else 1) for stride in piece.strides)]
+    wide = distinct.astype(buffer.dtype, order="C")
+    strides = [
+        step if stride else 0 for stride, step in zip(piece.strides, wide.strides, strict=True)
+    ]
+    return np.ndarray(piece.shape, wide.dtype, wide, 0, strides)
+
+
+def _writing_to_out(function: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(function, np.ufunc):
+        return function
+
+    def write(*operands: Array, out: Array) -> None:
+        out[...] = function(*operands)
+
+    return write

@@ -1,0 +1,1 @@
+"""The torus: links, and the collectives that travel on them."""

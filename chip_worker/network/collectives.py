@@ -1,0 +1,157 @@
+"""What each collective op computes, in terms of messages.
+
+An op may have several operands of one type, which travel together. Its `groups` attribute has a
+row of partition ids for each group, filled with -1 where groups differ in size.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.hardware import Slice
+from chip_worker.network.exchange import Combine, Exchange, Part
+from chip_worker.network.plan import plan_collective
+from chip_worker.ops import regions
+from chip_worker.program import Op, Value
+
+Collective = Callable[[Exchange, Sequence[Array]], list[Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """Where a device stands in a program."""
+
+    pod: Slice
+    devices: Array  # By partition id.
+    device: int
+
+    @property
+    def partition(self) -> int:
+        return int(np.flatnonzero(self.devices == self.device)[0])
+
+    def groups(self, op: Op) -> tuple[Array, Array]:
+        """As devices: this one's group, and all of the op's groups that have that size."""
+        groups = op["groups"]
+        (own,) = groups[(groups == self.partition).any(1)]
+        sizes, size = (groups >= 0).sum(1), int((own >= 0).sum())
+        return self.devices[own[:size]], self.devices[groups[sizes == size, :size]]
+
+
+def _part(op: Op, seat: Seat) -> tuple[Part, int]:
+    group, groups = seat.groups(op)
+    payload = sum(value.host_bytes for value in max(op.operands, op.results, key=_elements))
+    return Part(plan_collective(op.name, seat.pod, groups, payload), group, seat.device), len(group)
+
+
+def _elements(values: Sequence[Value]) -> int:
+    return sum(value.size for value in values)
+
+
+def _hop_combiner(op: Op) -> Combine:
+    """Narrow floats travel in their own type, so each hop adds in f32 and rounds."""
+    combine, dtype = regions.combiner(op), op.operands[0].dtype
+    return lambda x, y: dtypes.narrow(combine(dtypes.widen(x), dtypes.widen(y))[0], dtype)
+
+
+def _join(pieces: list[Array]) -> Array:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, -1)
+
+
+def _separate(joined: Array, widths: list[int]) -> list[Array]:
+    ends = np.cumsum(widths).tolist()
+    return [joined[..., end - width : end] for end, width in zip(ends, widths, strict=True)]
+
+
+def _to_rows(x: Array, axis: int, count: int) -> Array:
+    """`x` cut into `count` pieces along `axis`, a piece to a row."""
+    cut = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+    return np.moveaxis(cut, axis, 0).reshape(count, x.size // count)
+
+
+def _from_rows(rows: Array, axis: int, whole: Value) -> Array:
+    shape, count = whole.shape, len(rows)
+    pieces = rows.reshape(count, *shape[:axis], shape[axis] // count, *shape[axis + 1 :])
+    return np.moveaxis(pieces, 0, axis).reshape(shape)
+
+
+def _all_reduce(op: Op, seat: Seat) -> Collective:
+    (part, size), combine = _part(op, seat), _hop_combiner(op)
+    widths = [value.size for value in op.results]
+    filler = np.zeros(-sum(widths) % size, op.results[0].dtype)
+
+    def all_reduce(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
+        flat = _join([x.reshape(-1) for x in operands] + ([filler] if filler.size else []))
+        total = part.run(exchange, flat.reshape(size, flat.size // size), combine).reshape(-1)
+        return [x.reshape(y.shape) for x, y in zip(_separate(total, widths), operands, strict=True)]
+
+    return all_reduce
+
+
+def _reduce_scatter(op: Op, seat: Seat) -> Collective:
+    (part, size), combine = _part(op, seat), _hop_combiner(op)
+    widths = [value.size for value in op.results]
+
+    def reduce_scatter(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
+        rows = [_to_rows(x, axis, size) for x, axis in zip(operands, op["axes"], strict=True)]
+        pieces = _separate(part.run(exchange, _join(rows), combine), widths)
+        return [x.reshape(value.shape) for x, value in zip(pieces, op.results, strict=True)]
+
+    return reduce_scatter
+
+
+def _all_gather(op: Op, seat: Seat) -> Collective:
+    part, _ = _part(op, seat)
+    widths = [value.size for value in op.operands]
+
+    def all_gather(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
+        rows = part.run(exchange, _join([x.reshape(1, x.size) for x in operands]), None)
+        return list(map(_from_rows, _separate(rows, widths), op["axes"], op.results))
+
+    return all_gather
+
+
+def _all_to_all(op: Op, seat: Seat) -> Collective:
+    group = seat.groups(op)[0].tolist()
+    # Without a dimension to split, there is one operand for each member.
+    split, concatenated = op.get("split_dimension"), op.get("concat_dimension")
+
+    def swap(exchange: Exchange, step: int, pieces: Sequence[Array]) -> list[Array]:
+        for member, piece in zip(group, pieces, strict=True):
+            exchange.send(member, step, piece)
+        return [exchange.receive(member, step, piece.dtype, piece.shape) for member in group]
+
+    def all_to_all(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
+        if split is None:
+            return swap(exchange, 0, operands)
+        return [
+            np.concatenate(swap(exchange, step, np.split(x, len(group), split)), concatenated)
+            for step, x in enumerate(operands)
+        ]
+
+    return all_to_all
+
+
+def _collective_permute(op: Op, seat: Seat) -> Collective:
+    pairs = seat.devices[op["source_target_pairs"].reshape(-1, 2)].tolist()
+    targets = [target for source, target in pairs if source == seat.device]
+    sources = [source for source, target in pairs if target == seat.device]
+
+    def collective_permute(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
+        (x,) = operands
+        for target in targets:
+            exchange.send(target, 0, x)
+        return [exchange.receive(sources[0], 0, x.dtype, x.shape) if sources else np.zeros_like(x)]
+
+    return collective_permute
+
+
+RULES: dict[str, Callable[[Op, Seat], Collective]] = {
+    "all_gather": _all_gather,
+    "all_reduce": _all_reduce,
+    "all_to_all": _all_to_all,
+    "collective_permute": _collective_permute,
+    "reduce_scatter": _reduce_scatter,
+}

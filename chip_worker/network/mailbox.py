@@ -1,0 +1,73 @@
+"""Where messages wait for the device that they were sent to."""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from chip_worker.errors import Code, PodError
+
+
+class Label(NamedTuple):
+    """Names one message, so that its order of arrival never matters."""
+
+    run: int
+    site: int  # Which of the program's collectives,
+    occurrence: int  # which time through it,
+    step: int  # and which of its messages between these two devices.
+    sender: int
+    receiver: int
+
+
+Payload = memoryview | bytes
+
+
+def aborted() -> PodError:
+    return PodError(Code.ABORTED, "The controller stopped this run.")
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self.awaited: Label | None = None
+        self._changed = threading.Condition(threading.Lock())
+        self._whole: dict[Label, Payload] = {}
+        self._partial: dict[Label, tuple[memoryview, int]] = {}
+        self._last_closed = 0
+
+    def deliver(self, label: Label, piece: Payload, offset: int, total: int) -> None:
+        with self._changed:
+            if label.run <= self._last_closed:
+                return
+            if len(piece) < total:
+                if label not in self._partial:
+                    self._partial[label] = np.empty(total, np.uint8).data, 0
+                buffer, filled = self._partial.pop(label)
+                buffer[offset : offset + len(piece)] = piece
+                if filled + len(piece) < total:
+                    self._partial[label] = buffer, filled + len(piece)
+                    return
+                piece = buffer
+            self._whole[label] = piece
+            if label == self.awaited:
+                self._changed.notify()
+
+    def take(self, label: Label) -> Payload:
+        """Waits for a message. The deadline is the controller's, which can see why it is late."""
+        with self._changed:
+            self.awaited = label
+            self._changed.wait_for(lambda: label in self._whole or self.is_closed(label.run))
+            self.awaited = None
+            if label not in self._whole:
+                raise aborted()
+            return self._whole.pop(label)
+
+    def is_closed(self, run: int) -> bool:
+        return run <= self._last_closed
+
+    def close(self, run: int) -> None:
+        """Ends this run and all before it: their waits fail, and their messages are dropped."""
+        with self._changed:
+            self._last_closed = max(self._last_closed, run)
+            self._whole = {key: x for key, x in self._whole.items() if key.run > run}
+            self._partial = {key: x for key, x in self._partial.items() if key.run > run}
+            self._changed.notify()

@@ -1,0 +1,241 @@
+"""The vector unit's arithmetic. Functions here take and return widened arrays (see `dtypes`).
+
+Where StableHLO leaves a result open, as for division by zero, they give XLA's.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.program import Op
+
+Function = Callable[..., Any]
+
+
+def prepare(op: Op) -> Function:
+    function = RULES[op.name](op)
+    dtype = op.result.dtype
+    if dtypes.is_narrow(dtype) and dtypes.kind(dtype) in "iu":
+        # int4 is computed in int8, and must wrap as if it were not.
+        return lambda *operands: dtypes.round_to(function(*operands), dtype)
+    return function
+
+
+def _always(function: Function) -> Callable[[Op], Function]:
+    return lambda op: function
+
+
+def _by_kind(integer: Function, other: Function) -> Callable[[Op], Function]:
+    return lambda op: integer if dtypes.kind(op.result.dtype) in "iu" else other
+
+
+def _special(name: str) -> Callable[[Op], Function]:
+    def rule(op: Op) -> Function:
+        import scipy.special  # Here, because it would add a third to every chip's start-up.
+
+        function: Function = getattr(scipy.special, name)
+        return function
+
+    return rule
+
+
+def _divide_integers(x: Array, y: Array) -> Array:
+    return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
+
+
+def _integer_power(x: Array, y: Array) -> Array:
+    # With a negative exponent, only 1 and -1 give a whole number other than 0.
+    whole = (y >= 0) | (np.abs(x) == 1)
+    return np.where(whole, np.power(x, np.where(y < 0, y & 1, y)), 0)
+
+
+def _sign(x: Array) -> Array:
+    return np.where(x == 0, x, np.sign(x))  # NumPy's would lose the sign of -0.
+
+
+def _round_half_away(x: Array) -> Any:
+    # Adding a whole half would carry 0.49999997 up to 1.
+    almost_half = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))
+    return np.trunc(x + np.copysign(almost_half, x))
+
+
+def _as_unsigned(x: Array, bits: int) -> Array:
+    unsigned = np.asarray(x).view(f"u{x.dtype.itemsize}")
+    return unsigned if bits >= 8 else unsigned & ((1 << bits) - 1)
+
+
+def _shift_right_logical(op: Op) -> Function:
+    bits = dtypes.bits(op.result.dtype)
+    if dtypes.kind(op.result.dtype) == "u":
+        return np.right_shift
+    return lambda x, y: (_as_unsigned(x, bits) >> _as_unsigned(y, bits)).astype(x.dtype)
+
+
+def _shift_right_arithmetic(op: Op) -> Function:
+    if dtypes.kind(op.result.dtype) == "i":
+        return np.right_shift
+    signed = dtypes.BY_NAME[op.result.dtype.name.removeprefix("u")].dtype
+    return lambda x, y: (dtypes.round_to(x, signed) >> dtypes.round_to(y, signed)).astype(x.dtype)
+
+
+def _population_count(op: Op) -> Function:
+    bits = dtypes.bits(op.result.dtype)
+    return lambda x: np.bitwise_count(_as_unsigned(x, bits)).astype(x.dtype)
+
+
+def _count_leading_zeros(op: Op) -> Function:
+    bits = dtypes.bits(op.result.dtype)
+
+    def count(x: Array) -> Any:
+        smeared = _as_unsigned(x, bits)
+        for distance in (1, 2, 4, 8, 16, 32):
+            smeared = smeared | (smeared >> distance)
+        return (bits - np.bitwise_count(smeared)).astype(x.dtype)
+
+    return count
+
+
+def total_order(x: Array) -> Array:
+    """Integers that sort as IEEE 754's total order does: -NaN, -inf, -0, +0, +inf, +NaN."""
+    signed = np.asarray(x).view(f"i{x.dtype.itemsize}")
+    return np.where(signed < 0, signed ^ np.iinfo(signed.dtype).max, signed)
+
+
+_COMPARISONS: dict[str, Function] = {
+    "EQ": np.equal,
+    "NE": np.not_equal,
+    "LT": np.less,
+    "LE": np.less_equal,
+    "GT": np.greater,
+    "GE": np.greater_equal,
+}
+
+
+def _compare(op: Op) -> Function:
+    compare = _COMPARISONS[op["comparison_direction"]]
+    if op.get("compare_type") == "TOTALORDER" and dtypes.kind(op.operands[0].dtype) == "f":
+        return lambda x, y: compare(total_order(x), total_order(y))
+    return compare
+
+
+def convert(x: Array, target: dtypes.DType) -> Array:
+    if x.dtype.kind == "c" and dtypes.kind(target) not in "bc":
+        x = x.real
+    if x.dtype.kind == "f" and dtypes.kind(target) in "iu":
+        return _saturate(x, target)
+    return dtypes.round_to(x, target)
+
+
+def _saturate(x: Array, target: dtypes.DType) -> Array:
+    """Floats to integers: toward zero, stopping at the type's ends, with NaN as 0."""
+    is_signed = dtypes.kind(target) == "i"
+    limit = 2 ** (dtypes.bits(target) - is_signed)
+    wide = dtypes.compute_dtype(target)
+    inside = np.clip(np.nan_to_num(x), -float(limit) * is_signed, None).astype(wide)
+    return np.where(x >= float(limit), wide.type(limit - 1), inside)
+
+
+def _convert(op: Op) -> Function:
+    # The operand may carry more precision than its type has, if this kernel computed it.
+    source, target = op.operands[0].dtype, op.result.dtype
+    if op.get("exact_operand") or not dtypes.is_narrow(source):
+        return lambda x: convert(x, target)
+    return lambda x: convert(dtypes.round_to(x, source), target)
+
+
+def _reduce_precision(op: Op) -> Function:
+    info = np.finfo(dtypes.compute_dtype(op.result.dtype))
+    dropped = info.nmant - op["mantissa_bits"]
+    bias = 2 ** (op["exponent_bits"] - 1) - 1
+
+    def reduce(x: Array) -> Array:
+        rounded = x
+        if dropped > 0:
+            word = _as_unsigned(x, info.bits)
+            # Just under half a step, and the rest of it when the last bit kept is odd.
+            word = word + ((1 << (dropped - 1)) - 1) + ((word >> dropped) & 1)
+            rounded = np.asarray(word >> dropped << dropped).view(x.dtype)
+        if op["exponent_bits"] < info.nexp:
+            size = np.abs(rounded)
+            rounded = np.where(size >= 2.0 ** (bias + 1), np.copysign(np.inf, x), rounded)
+            rounded = np.where(size < 2.0 ** (1 - bias), np.copysign(0, x), rounded)
+        return np.where(np.isnan(x), x, rounded)
+
+    return reduce
+
+
+def _complex(real: Array, imaginary: Array) -> Array:
+    # Not real + 1j * imaginary, which turns an infinite part into NaNs.
+    shape = np.broadcast_shapes(real.shape, imaginary.shape)
+    result = np.empty(shape, np.result_type(real, np.complex64))
+    result.real, result.imag = real, imaginary
+    return result
+
+
+def _atan2(op: Op) -> Function:
+    if dtypes.kind(op.result.dtype) == "c":
+        return lambda y, x: -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y))
+    return np.arctan2
+
+
+RULES: dict[str, Callable[[Op], Function]] = {
+    "abs": _always(np.absolute),
+    "acos": _always(np.arccos),
+    "acosh": _always(np.arccosh),
+    "add": _always(np.add),
+    "and": _always(np.bitwise_and),
+    "asin": _always(np.arcsin),
+    "asinh": _always(np.arcsinh),
+    "atan2": _atan2,
+    "atanh": _always(np.arctanh),
+    "bitcast_convert": lambda op: lambda x: np.asarray(x).view(op.result.dtype),
+    "cbrt": _always(np.cbrt),
+    "ceil": _always(np.ceil),
+    "clamp": _always(lambda low, x, high: np.minimum(np.maximum(x, low), high)),
+    "compare": _compare,
+    "complex": _always(_complex),
+    "convert": _convert,
+    "cosh": _always(np.cosh),
+    "cosine": _always(np.cos),
+    "count_leading_zeros": _count_leading_zeros,
+    "divide": _by_kind(_divide_integers, np.divide),
+    "erf": _special("erf"),
+    "exponential": _always(np.exp),
+    "exponential_minus_one": _always(np.expm1),
+    "floor": _always(np.floor),
+    "imag": _always(operator.attrgetter("imag")),
+    "is_finite": _always(np.isfinite),
+    "log": _always(np.log),
+    "log_plus_one": _always(np.log1p),
+    "logistic": _always(lambda x: 1 / (1 + np.exp(-x))),
+    "maximum": _always(np.maximum),
+    "minimum": _always(np.minimum),
+    "multiply": _always(np.multiply),
+    "negate": _always(np.negative),
+    "not": _always(np.invert),
+    "or": _always(np.bitwise_or),
+    "popcnt": _population_count,
+    "power": _by_kind(_integer_power, np.power),
+    "real": _always(operator.attrgetter("real")),
+    "reduce_precision": _reduce_precision,
+    "remainder": _by_kind(lambda x, y: np.where(y == 0, x, np.fmod(x, y)), np.fmod),
+    "round_nearest_afz": _always(_round_half_away),
+    "round_nearest_even": _always(np.rint),
+    "rsqrt": _always(lambda x: 1 / np.sqrt(x)),
+    "select": _always(np.where),
+    "shift_left": _always(np.left_shift),
+    "shift_right_arithmetic": _shift_right_arithmetic,
+    "shift_right_logical": _shift_right_logical,
+    "sign": _always(_sign),
+    "sine": _always(np.sin),
+    "sinh": _always(np.sinh),
+    "sqrt": _always(np.sqrt),
+    "subtract": _always(np.subtract),
+    "tan": _always(np.tan),
+    "tanh": _always(np.tanh),
+    "xor": _always(np.bitwise_xor),
+}

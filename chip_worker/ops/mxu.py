@@ -1,0 +1,159 @@
+"""The matrix unit: matmuls and convolutions as whole-array BLAS calls in a TPU's arithmetic.
+
+The MXU multiplies bf16 and accumulates in f32. A product of two bf16 numbers is exact in f32, so
+rounding the inputs and calling f32 BLAS does the same, up to the order of the additions.
+"""
+
+import math
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.ops import elementwise, regions
+from chip_worker.ops.reductions import Windows
+from chip_worker.program import Op, Shape
+
+# A convolution copies its input once for each element of the window, this much at a time.
+_PATCH_BYTES = 64 << 20
+
+
+def _terms(x: Array, precision: str) -> list[Array]:
+    """What the MXU is fed for `x`, largest first: one bf16 array, two, or `x` itself."""
+    if x.dtype == np.complex64 and precision != "HIGHEST":
+        parts = zip(_terms(x.real, precision), _terms(x.imag, precision), strict=True)
+        return [real + np.complex64(1j) * imaginary for real, imaginary in parts]
+    wide = dtypes.widen(x)
+    if precision == "HIGHEST" or x.dtype not in (np.float32, np.float16):
+        return [wide]
+    high = dtypes.round_to(wide, dtypes.BFLOAT16)
+    if precision == "DEFAULT":
+        return [high]
+    return [high, dtypes.round_to(np.where(np.isfinite(high), wide - high, 0), dtypes.BFLOAT16)]
+
+
+def _passes(op: Op, lhs: Array, rhs: Array, precisions: tuple[str, str]) -> list[list[Array]]:
+    """The pairs of arrays whose products add up to the result: one, or three at `HIGH`."""
+    lefts, rights = _terms(lhs, precisions[0]), _terms(rhs, precisions[1])
+    pairs = [(lefts[0], right) for right in rights] + [(left, rights[0]) for left in lefts[1:]]
+    accumulator = _accumulator(op)
+    return [[elementwise.convert(x, accumulator) for x in pair] for pair in pairs]
+
+
+def _accumulator(op: Op) -> dtypes.DType:
+    types = [value.dtype for value in (*op.operands, op.result)]
+    if all(dtypes.kind(dtype) in "biu" for dtype in types):
+        # BLAS has no integers, but f64 holds sums of 8-bit products exactly.
+        is_small = all(dtype.itemsize == 1 for dtype in types[:2])
+        return np.dtype(np.float64 if is_small else np.int64)
+    inexact = [dtypes.compute_dtype(dtype) for dtype in types if dtypes.kind(dtype) in "fc"]
+    return np.result_type(*inexact)
+
+
+def _total(products: list[Array], op: Op) -> Array:
+    total = products[0]
+    if len(products) > 1:
+        # An infinite input times a zero remainder is NaN, which must not spoil the main product.
+        total = np.where(np.isfinite(total), total + sum(products[1:]), total)
+    if dtypes.kind(op.result.dtype) in "iu":
+        total = total.astype(np.int64, copy=False)  # So that a narrower result wraps.
+    return dtypes.narrow(total, op.result.dtype)
+
+
+def _precisions(op: Op) -> tuple[str, str]:
+    left, right = op.get("precision_config") or ("DEFAULT", "DEFAULT")
+    return left, right
+
+
+def _for_blas(x: Array) -> Array:
+    """BLAS reads rows or columns that are contiguous. NumPy's own loop is far slower."""
+    if x.itemsize in x.strides[-2:] and min(x.strides[-2:]) > 0:
+        return x
+    return np.ascontiguousarray(x)
+
+
+def dot_axes(op: Op, side: str) -> tuple[Shape, Shape, Shape]:
+    """The batch, free and contracted axes of the operand `lhs` or `rhs`."""
+    batch, contracted = op[f"{side}_batching_dimensions"], op[f"{side}_contracting_dimensions"]
+    rank = len(op.operands[side == "rhs"].shape)
+    return batch, tuple(axis for axis in range(rank) if axis not in batch + contracted), contracted
+
+
+def dot_sizes(op: Op) -> tuple[int, int, int, int]:
+    """A dot as `batch` products of [M, K] and [K, N]: batch, M, K and N."""
+    lhs, rhs = op.operands
+    batch, rows, depth = (math.prod(lhs.shape[a] for a in axes) for axes in dot_axes(op, "lhs"))
+    return batch, rows, depth, math.prod(rhs.shape[axis] for axis in dot_axes(op, "rhs")[1])
+
+
+def _dot_general(op: Op) -> elementwise.Function:
+    left_batch, left_free, left_contracted = dot_axes(op, "lhs")
+    right_batch, right_free, right_contracted = dot_axes(op, "rhs")
+    left_order = left_batch + left_free + left_contracted
+    right_order = right_batch + right_contracted + right_free
+    _, rows, depth, columns = dot_sizes(op)
+    batch = op.result.shape[: len(left_batch)]
+    # A product with a vector runs on the vector unit, in full f32 (jax-ml/jax issue 16349).
+    precisions = ("HIGHEST", "HIGHEST") if 1 in (rows, columns) else _precisions(op)
+
+    def dot_general(lhs: Array, rhs: Array) -> Array:
+        products = [
+            np.matmul(
+                _for_blas(left.transpose(left_order).reshape(*batch, rows, depth)),
+                _for_blas(right.transpose(right_order).reshape(*batch, depth, columns)),
+            )
+            for left, right in _passes(op, lhs, rhs, precisions)
+        ]
+        return _total(products, op).reshape(op.result.shape)
+
+    return dot_general
+
+
+def _convolution(op: Op) -> elementwise.Function:
+    input_order, kernel_order, output_order = (
+        (op[first], op[second], *op[spatial])
+        for first, second, spatial in [
+            ("input_batch_dimension", "input_feature_dimension", "input_spatial_dimensions"),
+            (
+                "kernel_output_feature_dimension",
+                "kernel_input_feature_dimension",
+                "kernel_spatial_dimensions",
+            ),
+            ("output_batch_dimension", "output_feature_dimension", "output_spatial_dimensions"),
+        ]
+    )
+    outputs, features, *sizes = (op.operands[1].shape[axis] for axis in kernel_order)
+    batch, _, *positions = (op.result.shape[axis] for axis in output_order)
+    windows = Windows.of(op, tuple(sizes), "lhs_dilation", "rhs_dilation")
+    reversed_axes = [2 + axis for axis, flag in enumerate(op.get("window_reversal", ())) if flag]
+    groups = op["feature_group_count"] * op["batch_group_count"]
+    depth = features * math.prod(sizes)
+    spatial = len(sizes)
+
+    def convolve(x: Array, kernel: Array) -> Array:
+        x = x.transpose(input_order)
+        if op["batch_group_count"] > 1:
+            x = x.reshape(groups, batch, features, *x.shape[2:])
+        else:
+            x = x.reshape(batch, groups, features, *x.shape[2:]).swapaxes(0, 1)
+        patches = windows.view(x, np.zeros((), x.dtype), tuple(positions))
+        patches = np.moveaxis(patches, 2, 2 + spatial)  # group, batch, position, feature, window
+        kernel = np.flip(kernel.transpose(kernel_order), tuple(reversed_axes))
+        weights = kernel.reshape(groups, outputs // groups, depth).swapaxes(1, 2)
+        step = max(1, _PATCH_BYTES * batch // patches.nbytes)
+        products = [
+            _for_blas(patches[:, at : at + step].reshape(groups, -1, depth)) @ _for_blas(weights)
+            for at in range(0, batch, step)
+        ]
+        merged = np.concatenate(products, 1).swapaxes(0, 1).reshape(batch, *positions, outputs)
+        return np.moveaxis(merged, -1, 1).transpose(np.argsort(output_order))
+
+    def convolution(lhs: Array, rhs: Array) -> Array:
+        if op.result.size == 0 or depth == 0:
+            return np.zeros(op.result.shape, op.result.dtype)
+        return _total([convolve(*pair) for pair in _passes(op, lhs, rhs, _precisions(op))], op)
+
+    return convolution
+
+
+RULES: dict[str, regions.Rule] = {"convolution": _convolution, "dot_general": _dot_general}

@@ -1,0 +1,154 @@
+"""Reductions over axes and windows. Those with a plain `combiner` over axes run in kernels."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.ops import indexing, movement, regions
+from chip_worker.ops.elementwise import Function
+from chip_worker.program import Op, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """How windows slide over an array, with one entry for each of its axes."""
+
+    sizes: Shape
+    strides: Shape
+    low: Shape
+    high: Shape
+    base_dilations: Shape
+    window_dilations: Shape
+
+    @classmethod
+    def of(cls, op: Op, sizes: Shape, base_dilations: str, window_dilations: str) -> "Windows":
+        ones = (1,) * len(sizes)
+        padding = op.get("padding", np.zeros((len(sizes), 2), int)).reshape(-1, 2)
+        low, high = (tuple(edge) for edge in padding.T.tolist())
+        return cls(
+            sizes,
+            op.get("window_strides") or ones,
+            low,
+            high,
+            op.get(base_dilations) or ones,
+            op.get(window_dilations) or ones,
+        )
+
+    def view(self, x: Array, fill: Array, counts: Shape) -> Array:
+        """`x` as [other axes..., `counts` windows..., elements of a window...].
+
+        The windows slide over the last axes of `x`.
+        """
+        others = x.ndim - len(self.sizes)
+        none = (0,) * others
+        gaps = tuple(dilation - 1 for dilation in self.base_dilations)
+        x = movement.pad(x, fill, none + self.low, none + self.high, none + gaps)
+        steps = x.strides[others:]
+        between = [step * stride for step, stride in zip(steps, self.strides, strict=True)]
+        within = [step * gap for step, gap in zip(steps, self.window_dilations, strict=True)]
+        return np.lib.stride_tricks.as_strided(
+            x,
+            (*x.shape[:others], *counts, *self.sizes),
+            (*x.strides[:others], *between, *within),
+            writeable=False,
+        )
+
+
+def _narrowed(op: Op, arrays: Sequence[Array]) -> list[Array]:
+    pairs = zip(arrays, op.results, strict=True)
+    return [dtypes.narrow(x, result.dtype).reshape(result.shape) for x, result in pairs]
+
+
+def _reduce(op: Op) -> Function:
+    count, axes, combine = len(op.results), op["dimensions"], regions.combiner(op)
+    kept = op.results[0].size
+    length = math.prod(op.operands[0].shape[axis] for axis in axes)
+
+    def reduce(*operands: Array) -> list[Array]:
+        wide = [dtypes.widen(x) for x in operands]
+        rows = [np.moveaxis(x, axes, range(len(axes))).reshape(length, kept) for x in wide[:count]]
+        totals = [np.broadcast_to(initial, (kept,)) for initial in wide[count:]]
+        # Neighbours pair up, so the reducer sees elements in order, a whole level at a time.
+        leftovers = []
+        while len(rows[0]):
+            if len(rows[0]) % 2:
+                leftovers.append([x[-1] for x in rows])
+            rows = combine(*[x[:-1:2] for x in rows], *[x[1::2] for x in rows])
+        for row in reversed(leftovers):
+            totals = combine(*totals, *row)
+        return _narrowed(op, totals)
+
+    return reduce
+
+
+def _each_offset(views: Sequence[Array], sizes: Shape) -> Iterator[list[Array]]:
+    for offset in np.ndindex(sizes):
+        yield [view[(..., *offset)] for view in views]
+
+
+def _running_axis(windows: Windows, shape: Shape) -> tuple[int, bool] | None:
+    """The axis and direction, if the windows spell a running total. JAX writes cumsum so."""
+    ones, zeros = (1,) * len(shape), (0,) * len(shape)
+    for axis, side in enumerate(shape):
+        sizes = (*ones[:axis], side, *ones[axis + 1 :])
+        edge = tuple(size - 1 for size in sizes)
+        for is_reversed, (low, high) in enumerate([(edge, zeros), (zeros, edge)]):
+            if windows == Windows(sizes, ones, low, high, ones, ones):
+                return axis, bool(is_reversed)
+    return None
+
+
+def _reduce_window(op: Op) -> Function:
+    count, shape, combine = len(op.results), op.results[0].shape, regions.combiner(op)
+    windows = Windows.of(op, op["window_dimensions"], "base_dilations", "window_dilations")
+    running = "combiner" in op.attributes and _running_axis(windows, op.operands[0].shape)
+
+    def reduce_window(*operands: Array) -> list[Array]:
+        wide = [dtypes.widen(x) for x in operands]
+        if running:
+            axis, is_reversed = running
+            flipped = (axis,) if is_reversed else ()
+            accumulate = regions.COMBINERS[op["combiner"]].accumulate
+            totals = accumulate(np.flip(wide[0], flipped), axis, wide[0].dtype)
+            return _narrowed(op, combine(wide[1], np.flip(totals, flipped)))
+        views = [windows.view(x, fill, shape) for x, fill in zip(wide, wide[count:], strict=False)]
+        results = [np.broadcast_to(initial, shape) for initial in wide[count:]]
+        for elements in _each_offset(views, windows.sizes):
+            results = combine(*results, *elements)
+        return _narrowed(op, results)
+
+    return reduce_window
+
+
+def _select_and_scatter(op: Op) -> Function:
+    keeps_first = regions.vectorize(op.regions[0])
+    windows = Windows.of(op, op["window_dimensions"], "base_dilations", "window_dilations")
+
+    def select_and_scatter(x: Array, source: Array, initial: Array) -> list[Array]:
+        x, source, initial = map(dtypes.widen, (x, source, initial))
+        # Position -1 marks padding, which is never selected.
+        numbered = np.arange(x.size).reshape(x.shape)
+        views = [
+            windows.view(x, initial, source.shape),
+            windows.view(numbered, np.array(-1), source.shape),
+        ]
+        best, chosen = np.zeros(source.shape, x.dtype), np.full(source.shape, -1)
+        for values, positions in _each_offset(views, windows.sizes):
+            replace = (positions >= 0) & ((chosen < 0) | ~keeps_first(best, values)[0])
+            best, chosen = np.where(replace, values, best), np.where(replace, positions, chosen)
+        total = np.full(x.size, initial)
+        indexing.scatter_flat(op, 1, [total], chosen[chosen >= 0], [source[chosen >= 0]])
+        return _narrowed(op, [total])
+
+    return select_and_scatter
+
+
+RULES: dict[str, regions.Rule] = {
+    "reduce": _reduce,
+    "reduce_window": _reduce_window,
+    "select_and_scatter": _select_and_scatter,
+}

@@ -1,0 +1,67 @@
+"""The scalar functions that ops carry (reducers, comparators), applied to whole arrays at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.errors import unsupported
+from chip_worker.ops import elementwise
+from chip_worker.ops.elementwise import Function
+from chip_worker.program import Block, Op
+
+Rule = Callable[[Op], Function]
+ArraysFunction = Callable[..., list[Array]]
+
+# The importer replaces a region that is just one of these with the attribute `combiner`.
+COMBINERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def vectorize(block: Block) -> ArraysFunction:
+    """The block as a function of widened arrays that all have one shape."""
+    steps = [(op, _scalar_function(op)) for op in block.ops]
+
+    def apply(*arrays: Array) -> list[Array]:
+        values = dict(zip(block.parameters, arrays, strict=True))
+        for op, function in steps:
+            values[op.result] = np.asarray(function(*[values[value] for value in op.operands]))
+        return [np.broadcast_to(values[value], arrays[0].shape) for value in block.results]
+
+    return apply
+
+
+def combiner(op: Op, region: int = 0) -> ArraysFunction:
+    """An op's reducer: it takes the left arrays and then the right ones."""
+    if "combiner" not in op.attributes:
+        return vectorize(op.regions[region])
+    combine = COMBINERS[op["combiner"]]
+    return lambda left, right: [combine(left, right)]
+
+
+def _scalar_function(op: Op) -> Function:
+    if op.name in elementwise.RULES:
+        return elementwise.prepare(op)
+    if any(value.size != 1 for value in op.operands + op.results):
+        raise unsupported(f"`{op.name}` on arrays inside a reducer or comparator", op.source)
+    dtype = op.results[0].dtype
+    if op.name == "constant":
+        return lambda: dtypes.widen(op["value"]).reshape(())
+    if op.name in ("broadcast_in_dim", "reshape"):
+        return _identity
+    if op.name == "reinterpret":
+        return lambda x: dtypes.widen(dtypes.narrow(x, op.operands[0].dtype).view(dtype))
+    raise unsupported(f"`{op.name}` inside a reducer or comparator", op.source)
+
+
+def _identity(x: Any) -> Any:
+    return x

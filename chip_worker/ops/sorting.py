@@ -1,0 +1,67 @@
+"""Sorting under any comparator, and top-k. Both are stable."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.ops import elementwise, regions
+from chip_worker.program import Op
+
+# Given two arrays of positions along the last axis, whether each left one belongs first.
+Precedes = Callable[[Array, Array], Array]
+
+
+def _sort(op: Op) -> elementwise.Function:
+    (comparator,) = op.regions
+    less, axis = regions.vectorize(comparator), op["dimension"]
+    read = {value for inner in comparator.ops for value in inner.operands}
+    keys = [at for at, value in enumerate(comparator.parameters[::2]) if value in read] or [0]
+
+    def sort(*operands: Array) -> list[Array]:
+        rows = [np.moveaxis(dtypes.widen(x), axis, -1) for x in operands]
+
+        def precedes(left: Array, right: Array) -> Array:
+            pairs = [[np.take_along_axis(x, at, -1) for at in (left, right)] for x in rows]
+            (before,) = less(*[x for pair in pairs for x in pair])
+            (after,) = less(*[x for pair in pairs for x in reversed(pair)])
+            return np.where(before == after, left < right, before)
+
+        # Nearly every comparator means "ascending". NumPy sorts so, and the comparator checks it.
+        order = np.lexsort([rows[key] for key in reversed(keys)])
+        if not precedes(order[..., :-1], order[..., 1:]).all():
+            _merge_exchange(order, precedes)
+        return [np.take_along_axis(x, np.moveaxis(order, -1, axis), axis) for x in operands]
+
+    return sort
+
+
+def _merge_exchange(order: Array, precedes: Precedes) -> None:
+    """Batcher's sorting network, in place (Knuth, TAOCP volume 3, algorithm 5.2.2 M)."""
+    length = order.shape[-1]
+    bits = [1 << place for place in reversed(range((length - 1).bit_length()))]
+    for bit in bits:
+        rounds = [(bit, 0), *((higher - bit, bit) for higher in bits if higher > bit)]
+        for distance, wanted in rounds:
+            low = np.flatnonzero(np.arange(length - distance) & bit == wanted)
+            left, right = order[..., low], order[..., low + distance]
+            keep = precedes(left, right)
+            order[..., low] = np.where(keep, left, right)
+            order[..., low + distance] = np.where(keep, right, left)
+
+
+def _top_k(op: Op) -> elementwise.Function:
+    def top_k(x: Array) -> list[Array]:
+        keys = dtypes.widen(x)
+        if keys.dtype.kind == "f":
+            keys = elementwise.total_order(keys)
+        # Inverting the bits reverses the order, and unlike negating cannot overflow.
+        ranking = ~keys if op.get("largest", True) else keys
+        order = np.argsort(ranking, kind="stable")[..., : op["k"]]
+        return [np.take_along_axis(x, order, -1), order.astype(op.results[1].dtype)]
+
+    return top_k
+
+
+RULES: dict[str, regions.Rule] = {"sort": _sort, "topk": _top_k}

@@ -1,0 +1,130 @@
+"""A chip as a gRPC server. Ray runs one `ChipServer` in each actor."""
+
+import os
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent import futures
+
+import grpc
+import numpy as np
+
+from chip_worker import dtypes, encoding
+from chip_worker.device import Device, Work
+from chip_worker.errors import PodError
+from chip_worker.hardware import Slice
+from chip_worker.network.links import Router
+from pod_proto import channels, chip_pb2, chip_pb2_grpc
+from pod_proto.chip_pb2 import Command, Reply
+
+Outbox = queue.SimpleQueue[Iterable[Reply] | None]
+
+
+class ChipServer:
+    def __init__(self, pod_json: str, chip: int, token: str) -> None:
+        pod = Slice.from_json(pod_json)
+        router = Router(pod, chip, token)
+        # Each link holds a thread for good. The rest serve the controller, or refuse a stranger.
+        threads = futures.ThreadPoolExecutor(len(pod.neighbours(chip)) + 4)
+        self._server = grpc.server(threads, [router.handler()], options=channels.OPTIONS)
+        chip_pb2_grpc.add_ChipServicer_to_server(_Control(chip, router, token), self._server)
+        self._port = self._server.add_insecure_port(f"{channels.LOOPBACK}:0")
+        self._server.start()
+
+    def address(self) -> str:
+        return f"{channels.LOOPBACK}:{self._port}"
+
+
+class _Control(chip_pb2_grpc.ChipServicer):
+    """Obeys the controller. Only runs wait for a device, so reads and probes overtake them."""
+
+    def __init__(self, chip: int, router: Router, token: str) -> None:
+        self._chip = chip
+        self._router = router
+        self._token = token
+        # Arrays never change once they are here, which lets buffers share them.
+        self._buffers: dict[int, dtypes.Array] = {}
+        self._devices = {n: Device(n, router, self._buffers) for n in router.mailboxes}
+
+    def Control(
+        self, request_iterator: Iterator[Command], context: grpc.ServicerContext
+    ) -> Iterator[Reply]:
+        if not channels.is_authorized(context.invocation_metadata(), self._token):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, channels.WRONG_TOKEN)
+        outbox = Outbox()
+        threading.Thread(target=self._listen, args=(request_iterator, outbox), daemon=True).start()
+        for replies in iter(outbox.get, None):
+            yield from replies
+
+    def _listen(self, commands: Iterator[Command], outbox: Outbox) -> None:
+        try:
+            for command in commands:
+                try:
+                    self._obey(command, outbox)
+                except Exception as error:
+                    failure = PodError.wrap(error, f"on chip {self._chip}")
+                    outbox.put([Reply(id=command.id, failure=failure.to_proto())])
+        except grpc.RpcError:
+            pass  # The controller has gone.
+        finally:
+            outbox.put(None)
+
+    def _obey(self, command: Command, outbox: Outbox) -> None:
+        self._free(command)
+        match command.WhichOneof("kind"):
+            case "connect":
+                self._router.connect(command.connect.neighbours)
+                outbox.put([Reply(id=command.id)])
+            case "write":
+                if self._write(command.write):
+                    outbox.put([Reply(id=command.id)])
+            case "read":
+                outbox.put(_pieces(command.id, dtypes.as_bytes(self._buffers[command.read.buffer])))
+            case "execute":
+                self._start(command.id, command.execute, outbox)
+            case "transfer":
+                self._start(command.id, command.transfer, outbox)
+            case "abort":
+                self._devices[command.abort.device].mailbox.close(command.abort.run)
+            case "probe":
+                outbox.put([Reply(id=command.id, status=self._status())])
+
+    def _free(self, command: Command) -> None:
+        # What a failed run never made is freed like anything else.
+        for buffer in command.freed_buffers:
+            self._buffers.pop(buffer, None)
+        for program in command.freed_programs:
+            for device in self._devices.values():
+                device.programs.pop(program, None)
+
+    def _write(self, write: Command.Write) -> bool:
+        """Stores a piece, and says whether it was the last."""
+        if write.offset == 0:
+            value = encoding.decode_type(write.type)
+            self._buffers[write.buffer] = np.empty(value.shape, value.dtype)
+        target, data = dtypes.as_bytes(self._buffers[write.buffer]), write.data
+        target[write.offset : write.offset + len(data)] = data
+        return write.offset + len(data) == len(target)
+
+    def _start(self, command_id: int, work: Work, outbox: Outbox) -> None:
+        def done(failure: PodError | None) -> None:
+            outbox.put([Reply(id=command_id, failure=failure.to_proto() if failure else None)])
+
+        self._devices[work.device].submit(work, done)
+
+    def _status(self) -> chip_pb2.ChipStatus:
+        return chip_pb2.ChipStatus(
+            chip=self._chip,
+            process_id=os.getpid(),
+            devices=[device.status() for device in self._devices.values()],
+            links=[link.status() for _, link in sorted(self._router.links.items())],
+            bytes_received=self._router.bytes_received,
+            buffers=len(self._buffers),
+            programs=sum(len(device.programs) for device in self._devices.values()),
+        )
+
+
+def _pieces(command_id: int, data: memoryview) -> Iterator[Reply]:
+    for start in range(0, max(len(data), 1), channels.PIECE_BYTES):
+        end = start + channels.PIECE_BYTES
+        yield Reply(id=command_id, data=bytes(data[start:end]), more=end < len(data))

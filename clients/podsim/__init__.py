@@ -1,0 +1,23 @@
+"""podsim: a TPU pod that starts on a laptop, and runs unmodified JAX programs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from podsim._errors import PodsimError
+    from podsim._pod import Pod, launch
+
+__all__ = ["Pod", "PodsimError", "launch"]
+
+_MODULES = {"Pod": "_pod", "PodsimError": "_errors", "launch": "_pod"}
+
+
+def __getattr__(name: str) -> Any:
+    # JAX imports every installed plugin, so this package must cost nothing until it is used.
+    if name not in _MODULES:
+        raise AttributeError(f"module 'podsim' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"podsim.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

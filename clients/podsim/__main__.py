@@ -1,0 +1,3 @@
+from podsim._cli import main
+
+main()

@@ -1,0 +1,73 @@
+"""Makes a pod JAX's `tpu` backend, and undoes that."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from podsim import _environment
+
+_environment.prepare()  # jaxlib reads its log level once, when it is first imported.
+
+import jax  # noqa: E402
+from jax.extend import backend  # noqa: E402
+
+from podsim import _folders, _jax_patches  # noqa: E402
+from podsim._client import Client  # noqa: E402
+from podsim._errors import PodsimError  # noqa: E402
+
+_CONNECT_SECONDS = 10
+
+
+@dataclasses.dataclass
+class _Attachment:
+    client: Client
+    earlier_platforms: str | None
+
+
+_attached: _Attachment | None = None
+
+
+def register_unless_attached(address: str) -> None:
+    """For the plugin, which JAX calls just before it first starts its backends."""
+    if not _attached:
+        _register(lambda: Client(address, _folders.find_token(address)))
+
+
+def attach(client: Client) -> None:
+    global _attached
+    if _attached and _attached.client is client:
+        return
+    earlier = _attached.earlier_platforms if _attached else jax.config.jax_platforms
+    _attached = _Attachment(client, earlier)
+    backend.clear_backends()
+    _register(lambda: client)
+    jax.config.update("jax_platforms", _environment.PLATFORMS)
+    jax.devices()  # So that a failure to connect shows here.
+
+
+def detach(client: Client) -> None:
+    global _attached
+    if not _attached or _attached.client is not client:
+        return
+    jax.config.update("jax_platforms", _attached.earlier_platforms)
+    _attached = None
+    backend.clear_backends()
+    backend.register_backend_factory("tpu", _no_pod, fail_quietly=True)
+    _jax_patches.remove()
+
+
+def _register(find_client: Callable[[], Client]) -> None:
+    def connect() -> Any:
+        client = find_client()
+        client.memory(0)  # It fails at once on a wrong token, where JAX would keep retrying.
+        _jax_patches.install(client)
+        options = backend.ifrt_proxy.ClientConnectionOptions()
+        options.connection_timeout_in_seconds = _CONNECT_SECONDS
+        options.initialization_data = {"token": client.token.encode()}
+        return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)
+
+    backend.register_backend_factory("tpu", connect, priority=500, fail_quietly=False)
+
+
+def _no_pod() -> Any:
+    raise PodsimError("The pod that JAX was attached to has been closed.")

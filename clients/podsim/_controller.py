@@ -1,0 +1,109 @@
+"""Starts and stops a pod's processes, and relays what they have to say."""
+
+import contextlib
+import json
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+
+from chip_worker.hardware import Slice
+from podsim import _folders
+from podsim._errors import PodsimError
+
+_SILENCE_SECONDS = 180  # Between signs of progress.
+_STOP_SECONDS = 8
+
+
+def say(message: str) -> None:
+    """Everything of podsim's own goes to stderr, so that stdout is the script's."""
+    print(f"podsim: {message}", file=sys.stderr, flush=True)
+
+
+class Controller:
+    def __init__(self, pod: Slice) -> None:
+        started = time.monotonic()
+        self.folder, self.token = _folders.create()
+        (self.folder / "slice.json").write_text(pod.to_json())
+        self._owner = os.getpid()
+        self._events: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "pod_controller", str(self.folder), str(self._owner)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # It marks the pod's processes, and keeps Ctrl-C from them.
+        )
+        threading.Thread(target=self._listen, name="podsim events", daemon=True).start()
+        try:
+            with _progress(pod.name) as show:
+                self.address = self._wait_until_ready(show)
+            _folders.publish(self.folder, self.address)
+        except BaseException:
+            self.stop()
+            raise
+        count = f"{pod.devices} device{'s' * (pod.devices > 1)}"
+        seconds = time.monotonic() - started
+        say(f"{pod.name} is ready: {count} ({pod.chip.device_kind}), {seconds:.1f} s wall-clock")
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:
+            return  # A forked child is exiting.
+        self.process.terminate()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _listen(self) -> None:
+        assert self.process.stdout
+        is_ready = False
+        with self.process.stdout as lines:
+            for event in map(json.loads, lines):
+                if is_ready:
+                    say(": ".join(*event.items()))
+                else:
+                    self._events.put(event)
+                    is_ready = "address" in event
+        self._events.put({"error": "The pod ended before it was ready."})
+
+    def _wait_until_ready(self, show: Callable[[str], None]) -> str:
+        while True:
+            try:
+                event = self._events.get(timeout=_SILENCE_SECONDS)
+            except queue.Empty:
+                raise PodsimError(
+                    f"The pod's start made no progress in {_SILENCE_SECONDS} s."
+                ) from None
+            if "error" in event:
+                raise PodsimError(event["error"])
+            if "address" in event:
+                return event["address"]
+            show(event["progress"])
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Iterator[Callable[[str], None]]:
+    """A spinner in a terminal, and elsewhere a line for each stage."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with console.status(f"podsim: starting {name}") as status:
+            yield lambda text: status.update(f"podsim: {name}: {text}")
+        return
+    stages = set()
+
+    def show(text: str) -> None:
+        if (stage := text.partition(",")[0]) not in stages:
+            stages.add(stage)
+            say(f"{name}: {stage}")
+
+    yield show

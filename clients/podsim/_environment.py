@@ -1,0 +1,23 @@
+"""The environment variables that JAX needs to use a pod."""
+
+import os
+from collections.abc import MutableMapping
+
+from pod_proto import channels
+
+PLATFORMS = "tpu,cpu"  # With the CPU, so that jax.devices("cpu") works as on a TPU's host.
+
+
+def prepare(environment: MutableMapping[str, str] = os.environ) -> None:
+    environment.pop("JAX_FORCE_TPU_INIT", None)
+    environment["TPU_SKIP_MDS_QUERY"] = "1"  # JAX would ask a cloud metadata server.
+    environment["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"  # The other choice is ALTS.
+    # Or the client starts a thread for each shard in flight.
+    environment.setdefault("IFRT_PROXY_GRPC_MAX_ONGOING_HOST_BUFFER_STORES", "16")
+    environment.setdefault("IFRT_PROXY_GRPC_MAX_ONGOING_HOST_BUFFER_LOOKUPS", "16")
+    # The client logs a stack trace whenever it disconnects.
+    environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # gRPC would send even loopback traffic to an HTTP proxy.
+    unproxied = environment.get("no_grpc_proxy") or environment.get("no_proxy", "")
+    if channels.LOOPBACK not in unproxied.split(","):
+        environment["no_grpc_proxy"] = f"{unproxied},{channels.LOOPBACK}".lstrip(",")

@@ -1,0 +1,4 @@
+class PodsimError(RuntimeError):
+    """A pod could not be started or reached."""
+
+    __module__ = "podsim"

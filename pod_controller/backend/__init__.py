@@ -1,0 +1,1 @@
+"""The pod as a JAX backend, over XLA's IFRT proxy protocol."""

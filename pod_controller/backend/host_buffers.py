@@ -1,0 +1,66 @@
+"""Bytes on their way between a client and the chips.
+
+They travel on calls of their own, and may arrive before or after the request that names them.
+"""
+
+import asyncio
+import collections
+from collections.abc import AsyncIterator, Sequence
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.errors import Code, PodError
+from chip_worker.program import Value
+from pod_controller.runtime import host
+from pod_proto import channels, ifrt_pb2
+
+_DEADLINE_SECONDS = 600
+
+
+class HostBuffers:
+    def __init__(self, ram: host.Ram) -> None:
+        self.outgoing: dict[int, list[bytes]] = {}
+        self._ram = ram
+        self._incoming: dict[int, asyncio.Future[dtypes.Array | PodError]]
+        self._incoming = collections.defaultdict(asyncio.Future)
+
+    async def store(self, handle: int, size: int, pieces: AsyncIterator[ifrt_pb2.Bytes]) -> None:
+        # A call that fails ends the client's whole session, so a refusal is stored instead.
+        fits = self._ram.has_room(size)
+        data, filled = np.empty(size if fits else 0, np.uint8), 0
+        async for piece in pieces:
+            if fits:
+                content = piece.data
+                data.data[filled : filled + len(content)] = content
+                filled += len(content)
+        if not (arrival := self._incoming[handle]).done():
+            arrival.set_result(data if fits else self._ram.refusal(size, "an array being sent"))
+
+    async def take(self, handle: int, value: Value, strides: Sequence[int]) -> dtypes.Array:
+        try:
+            data = await asyncio.wait_for(self._incoming[handle], _DEADLINE_SECONDS)
+        except TimeoutError:
+            message = f"The client did not send its {value} within {_DEADLINE_SECONDS} s."
+            raise PodError(Code.DEADLINE_EXCEEDED, message) from None
+        finally:
+            self._incoming.pop(handle, None)
+        if isinstance(data, PodError):
+            raise data.copy()
+        if value.size == 0:
+            return np.zeros(value.shape, value.dtype)
+        return np.ndarray(value.shape, value.dtype, data, strides=tuple(strides) or None)
+
+    def offer(self, handle: int, pieces: list[bytes], value: Value, strides: Sequence[int]) -> None:
+        """Holds a row-major array for the client to fetch, in the order of its `strides`."""
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        if order != sorted(order):
+            array = dtypes.from_bytes(b"".join(pieces), value.dtype, value.shape)
+            data, size = dtypes.as_bytes(array.transpose(order)), channels.PIECE_BYTES
+            pieces = [bytes(data[start : start + size]) for start in range(0, len(data), size)]
+        self.outgoing[handle] = pieces
+
+    def close(self) -> None:
+        for arrival in self._incoming.values():
+            if not arrival.done():
+                arrival.set_result(PodError(Code.CANCELLED, "The client has gone."))

@@ -1,0 +1,144 @@
+"""MLIR types and attributes as plain Python."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.errors import unsupported
+from chip_worker.program import Value
+
+
+def read_type(mlir_type: Any, source: str = "") -> Value:
+    if str(mlir_type).endswith(".token"):
+        return Value(np.dtype(bool), ())  # It only orders side effects, as the list of ops does.
+    if not isinstance(mlir_type, ir.RankedTensorType) or not mlir_type.has_static_shape:
+        raise unsupported(f"values of type {mlir_type}", source)
+    element = dtypes.BY_MLIR_NAME.get(str(mlir_type.element_type))
+    if element is None:
+        raise unsupported(f"the element type {mlir_type.element_type}", source)
+    return Value(element.dtype, tuple(mlir_type.shape))
+
+
+def read_attributes(operation: Any) -> dict[str, Any]:
+    """An op's own attributes. The fields of a structured one each become an attribute."""
+    if operation.name.endswith(".constant"):
+        return {"value": _read_constant(operation)}
+    found: dict[str, Any] = {}
+    for name in operation.attributes:
+        if "." in name or name in _IGNORED:
+            continue
+        attribute = operation.attributes[name]
+        if name in _STRUCTURES:
+            found |= _STRUCTURES[name](attribute)
+        else:
+            found[name] = _read(attribute)
+    return found
+
+
+def _read(attribute: Any) -> Any:
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.StringAttr):
+        return attribute.value
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
+        return tuple(attribute)
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return np.array(attribute) if len(attribute) else np.zeros(0, int)
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(_read, attribute))
+    if stablehlo.ReplicaGroupMeshAxesAttr.isinstance(attribute):
+        return _read_mesh_groups(stablehlo.ReplicaGroupMeshAxesAttr(attribute))
+    # What remains are enumerations, such as #stablehlo<precision HIGH>, and things we never read.
+    return str(attribute).rstrip(">").rpartition(" ")[2]
+
+
+def _read_constant(operation: Any) -> Array:
+    """Its array, or just one element if that is repeated throughout."""
+    value = read_type(operation.results[0].type)
+    if value.size == 0:
+        return np.zeros(value.shape, value.dtype)
+    # The bindings hand over only NumPy's own real types, so the others are read from their text.
+    if dtypes.is_narrow(value.dtype) or value.dtype.kind in "bc":
+        text = operation.get_asm(use_local_scope=True).rpartition("dense<")[2]
+        flat = _parse_elements(text.partition(">")[0], value)
+    else:
+        attribute = operation.attributes["value"]
+        flat = np.asarray(attribute, value.dtype).flat[: 1 if attribute.is_splat else None]
+    return flat.reshape(value.shape if flat.size == value.size else ())
+
+
+def _parse_elements(text: str, value: Value) -> Array:
+    if text.startswith('"0x'):
+        data = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
+        if value.dtype == bool and len(data) < value.size:
+            data = np.unpackbits(data, count=value.size, bitorder="little")
+        return data != 0 if value.dtype == bool else data.view(value.dtype)
+    words = re.findall(r"[^\s\[\](),]+", text)
+    if value.dtype == bool:
+        return np.array([word == "true" for word in words])
+    part = np.finfo(value.dtype).dtype if value.dtype.kind == "c" else value.dtype
+    number = int if dtypes.kind(part) in "iu" else float
+
+    def parse(word: str) -> Array:
+        if word.startswith("0x"):  # The bits of an infinity or a NaN.
+            return np.array(int(word, 16), f"u{part.itemsize}").view(part)
+        return np.array(number(word)).astype(part)
+
+    return np.array([parse(word) for word in words], part).view(value.dtype)
+
+
+def _read_mesh_groups(groups: Any) -> Array:
+    """Replica groups given as some axes of a mesh, or parts of them, as a table of ids."""
+    mesh: Any = stablehlo.MeshAttr(groups.mesh)
+    sizes = {axis.name: axis.size for axis in map(stablehlo.MeshAxisAttr, mesh.axes)}
+    ids = np.arange(math.prod(sizes.values()))
+    coordinates = dict(zip(sizes, np.unravel_index(ids, tuple(sizes.values())), strict=True))
+
+    # A device's rank is its coordinates on the named axes, and its group is all that they leave.
+    rank, size = np.zeros_like(ids), 1
+    for axis in map(stablehlo.AxisRefAttr, groups.axes):
+        length, minor = sizes[axis.name], 1
+        if axis.sub_axis_info is not None:
+            part = stablehlo.SubAxisInfoAttr(axis.sub_axis_info)
+            length, minor = part.size, length // (part.pre_size * part.size)
+        digit = coordinates[axis.name] // minor % length
+        coordinates[axis.name] = coordinates[axis.name] - digit * minor
+        rank, size = rank * length + digit, size * length
+    order = np.lexsort([rank, *reversed(coordinates.values())])
+    devices = ids if mesh.device_ids is None else np.array(mesh.device_ids).reshape(-1)
+    return devices[order].reshape(-1, size)
+
+
+def _fields(*classes: Any) -> Callable[[Any], dict[str, Any]]:
+    def read(attribute: Any) -> dict[str, Any]:
+        cls = next(cls for cls in classes if cls.isinstance(attribute))
+        names = [name for name, member in vars(cls).items() if isinstance(member, property)]
+        values = {name: getattr(cls(attribute), name) for name in names}
+        return {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
+
+    return read
+
+
+def _algorithm(attribute: Any) -> dict[str, Any]:
+    """A named dot algorithm, as the precision that takes as many passes of the MXU."""
+    algorithm = stablehlo.DotAlgorithm(attribute)
+    passes = algorithm.num_primitive_operations
+    is_wide = str(algorithm.lhs_precision_type) in ("f16", "tf32", "f32", "f64")
+    precision = "HIGHEST" if is_wide or passes > 3 else "HIGH" if passes == 3 else "DEFAULT"
+    return {"algorithm_precision": precision}
+
+
+_STRUCTURES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "algorithm": _algorithm,
+    "dimension_numbers": _fields(stablehlo.ConvDimensionNumbers, stablehlo.GatherDimensionNumbers),
+    "dot_dimension_numbers": _fields(stablehlo.DotDimensionNumbers),
+    "scatter_dimension_numbers": _fields(stablehlo.ScatterDimensionNumbers),
+}
+
+# Hints to XLA's own backends.
+_IGNORED = ("backend_config", "result_accuracy", "result_layout", "source_layout", "xla_shape")

@@ -1,0 +1,140 @@
+"""Turns a per-device StableHLO module into a program.
+
+Calls are inlined, tuples dissolved, and values that a region reads from outside made parameters.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+
+from chip_worker import executor, ops
+from chip_worker.errors import unsupported
+from chip_worker.network import collectives
+from chip_worker.ops import elementwise
+from chip_worker.program import Block, Op, Value
+from pod_controller.compiler.frontend.attributes import read_attributes, read_type
+from pod_controller.compiler.frontend.canonical import canonicalize
+from pod_controller.compiler.frontend.sources import user_line
+
+_KNOWN = {*ops.RULES, *elementwise.RULES, *collectives.RULES, *executor.DEVICE_RULES} - {"fusion"}
+
+# Custom calls that only advise XLA, and return their operand.
+_ANNOTATIONS = ("LayoutConstraint", "MoveToDevice", "MoveToHost", "annotate_device_placement")
+
+_CALLBACK = "host callbacks such as jax.debug.print and jax.pure_callback"
+_BETTER_NAMES = {"send": _CALLBACK, "recv": _CALLBACK}
+
+
+def import_module(module: Any, partitions: int) -> Block:
+    functions = ir.SymbolTable(module.operation)
+    return _Builder(functions, partitions, None, "").build(functions["main"].regions[0])
+
+
+class _Builder:
+    """Builds one block."""
+
+    def __init__(self, functions: Any, partitions: int, outer: "_Builder | None", source: str):
+        self.captured: dict[Value, Value] = {}  # From a value outside to its stand-in here.
+        self._functions = functions
+        self._partitions = partitions
+        self._outer = outer
+        self._source = source  # For ops that have lost their own.
+        self._ops: list[Op] = []
+        self._constants: dict[Value, Op] = {}
+        self._values: dict[Any, Any] = {}  # A tuple's entry is a list.
+
+    def build(self, region: Any) -> Block:
+        parameters = [read_type(argument.type) for argument in region.blocks[0].arguments]
+        results = self._inline(region, parameters)
+        return Block(tuple(parameters), tuple(self._ops), tuple(results))
+
+    def _inline(self, region: Any, arguments: Sequence[Any]) -> list[Any]:
+        (block,) = region.blocks
+        self._values.update(zip(block.arguments, arguments, strict=True))
+        *body, terminator = (view.operation for view in block.operations)
+        for operation in body:
+            results = self._import(operation, [self._find(x) for x in operation.operands])
+            self._values.update(zip(operation.results, results, strict=True))
+        return [self._find(x) for x in terminator.operands]
+
+    def _find(self, mlir_value: Any) -> Any:
+        if mlir_value not in self._values:
+            assert self._outer
+            self._values[mlir_value] = self._capture(self._outer, self._outer._find(mlir_value))
+        return self._values[mlir_value]
+
+    def _capture(self, outer: "_Builder", value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._capture(outer, element) for element in value]
+        if constant := outer._constants.get(value):
+            return self._emit(dataclasses.replace(constant, results=(value.like(),)))[0]
+        return self.captured.setdefault(value, value.like())
+
+    def _import(self, operation: Any, operands: list[Any]) -> Sequence[Any]:
+        name = operation.name.partition(".")[2]
+        if name in _STRUCTURAL:
+            return _STRUCTURAL[name](self, operation, operands)
+        source = user_line(operation.location) or self._source
+        if name == "custom_call":
+            name = operation.attributes["call_target_name"].value
+            if name in _ANNOTATIONS:
+                return operands
+            raise unsupported(f"the custom call `{name}`", source)
+
+        results = tuple(read_type(result.type, source) for result in operation.results)
+        op = Op(name, tuple(operands), results, read_attributes(operation), (), source)
+        if operation.regions:
+            op = self._with_regions(op, operation.regions)
+        for part in canonicalize(op, self._partitions):
+            if part.name not in _KNOWN:
+                raise unsupported(_BETTER_NAMES.get(name, f"the op `{operation.name}`"), source)
+            self._emit(part)
+        return results
+
+    def _emit(self, op: Op) -> tuple[Value, ...]:
+        self._ops.append(op)
+        if op.name == "constant":
+            self._constants[op.result] = op
+        return op.results
+
+    def _with_regions(self, op: Op, regions: Any) -> Op:
+        builders = [_Builder(self._functions, self._partitions, self, op.source) for _ in regions]
+        blocks = [builder.build(region) for builder, region in zip(builders, regions, strict=True)]
+        outside = tuple(dict.fromkeys(value for builder in builders for value in builder.captured))
+        if outside and op.name not in ("case", "while"):
+            raise unsupported(f"a `{op.name}` whose function reads outside arrays", op.source)
+        for at, (builder, block) in enumerate(zip(builders, blocks, strict=True)):
+            added = tuple(builder.captured.get(value) or value.like() for value in outside)
+            is_loop_body = op.name == "while" and at == 1  # It passes them on to the next turn.
+            results = block.results + (added if is_loop_body else ())
+            blocks[at] = Block(block.parameters + added, block.ops, results)
+        carried = tuple(value.like() for value in outside if op.name == "while")
+        return dataclasses.replace(
+            op, operands=op.operands + outside, results=op.results + carried, regions=tuple(blocks)
+        )
+
+    def _call(self, operation: Any, operands: list[Any]) -> list[Any]:
+        name = "callee" if "callee" in operation.attributes else "decomposition"
+        return self._inline(self._functions[operation.attributes[name].value].regions[0], operands)
+
+    def _zero(self, operation: Any, operands: list[Any]) -> tuple[Value, ...]:
+        value = read_type(operation.results[0].type)
+        return self._emit(Op("constant", (), (value,), {"value": np.zeros((), value.dtype)}))
+
+
+# Ops that leave no op of their own name behind.
+_STRUCTURAL: dict[str, Callable[[_Builder, Any, list[Any]], Sequence[Any]]] = {
+    "after_all": _Builder._zero,
+    "call": _Builder._call,
+    "composite": _Builder._call,
+    "copy": lambda builder, operation, operands: operands,
+    "create_token": _Builder._zero,
+    "get_tuple_element": lambda builder, operation, operands: [
+        operands[0][operation.attributes["index"].value]
+    ],
+    "replica_id": _Builder._zero,  # JAX uses partitions, so there is one replica.
+    "tuple": lambda builder, operation, operands: [operands],
+}

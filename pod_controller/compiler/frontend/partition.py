@@ -1,0 +1,112 @@
+"""XLA's SPMD partitioner, run on its own. All of the compiler's private JAX APIs are here.
+
+The module is compiled for the CPU with only the partitioning passes enabled, and with every
+partition on the one CPU device. A hook takes the result and stops the compilation, so XLA generates
+no code and computes nothing.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import backend, mlir, xla
+from jaxlib import xla_client
+from jaxlib._hlo import HloModule
+
+from chip_worker.errors import Code, PodError
+from pod_controller.compiler.process import MOST_PROGRAMS
+from pod_proto import compiler_pb2
+
+_PASSES = (
+    "pre-spmd-partitioner",
+    "spmd-partitioner",
+    "sharding-removal",
+    "call-inliner",
+    "tuple-simplifier",
+    "cse",
+    "dce",
+    # A TPU has no instructions for these either: its compiler spells them out in plain ops.
+    "cholesky_expander",
+    "eigh_expander",
+    "qr_expander",
+    "rng-bit-generator-expander",
+    "triangular_solve_expander",
+)
+
+# Newer JAX numbers the hook's pass, counting up over the life of the process.
+_HOOK_PASSES = (
+    "apply-xla-transforms",
+    *(f"apply-xla-transforms-{n}" for n in range(MOST_PROGRAMS)),
+)
+_HOOK = "podsim"
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioned:
+    module: bytes  # StableHLO for one device.
+    parameter_shardings: list[bytes]  # Each an OpSharding. Empty on a single device.
+    result_shardings: list[bytes]
+
+
+def partition(request: compiler_pb2.CompileRequest) -> Partitioned:
+    hlo = _run_passes(request)
+    module = HloModule.from_serialized_hlo_module_proto(hlo)
+    parameters: list[Any] = []
+    results: list[Any] = []
+    if len(request.devices) > 1:
+        parameters = module.spmd_parameters_shardings or []
+        if whole := module.spmd_output_sharding:
+            results = whole.tuple_shardings or [whole]
+    return Partitioned(
+        mlir.hlo_to_stablehlo(hlo),
+        list(map(_serialize, parameters)),
+        list(map(_serialize, results)),
+    )
+
+
+def _run_passes(request: compiler_pb2.CompileRequest) -> bytes:
+    count = len(request.devices)
+    options = backend.get_compile_options(
+        num_replicas=1,
+        num_partitions=count,
+        device_assignment=np.zeros((1, count), int),
+        env_options_overrides={
+            "xla_enable_hlo_passes_only": ",".join(_PASSES + _HOOK_PASSES),
+            "xla_enable_rgv3_materialization": False,
+        },
+    )
+    build = options.executable_build_options
+    build.use_shardy_partitioner = request.use_shardy
+    build.allow_spmd_sharding_propagation_to_parameters = list(request.propagate_to_parameters)
+    build.allow_spmd_sharding_propagation_to_output = list(request.propagate_to_results)
+
+    taken: list[bytes] = []
+
+    def take(hlo: bytes) -> bytes:
+        taken.append(hlo)
+        raise RuntimeError("podsim has what it needs")
+
+    cpu = backend.get_backend("cpu")
+    xla.register_hlo_module_transformation(take, name=_HOOK, platforms="cpu")
+    try:
+        cpu.compile_and_load(request.module, cpu.devices()[:1] * count, options)
+    except jax.errors.JaxRuntimeError as error:
+        if not taken:
+            message = f"XLA could not partition the program: {error}"
+            raise PodError(Code.INVALID_ARGUMENT, message) from None
+    finally:
+        xla.clear_hlo_module_transformation(_HOOK, platforms="cpu")
+    if not taken:
+        raise PodError(
+            Code.INTERNAL,
+            f"XLA in JAX {jax.__version__} never ran podsim's hook, so its passes have been "
+            "renamed. Install a JAX version that podsim's constraints.txt names.",
+        )
+    return taken[0]
+
+
+def _serialize(op_sharding: Any) -> bytes:
+    # Newer XLA describes shardings by mesh axes, a form that its own proxy client rejects.
+    sharding = xla_client.HloSharding.from_proto(op_sharding)
+    return bytes(xla_client.HloSharding.v3_to_v2_sharding(sharding).to_proto().SerializeToString())

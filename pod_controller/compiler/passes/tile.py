@@ -1,0 +1,86 @@
+"""Chooses each kernel's tile, and places its buffers in VMEM."""
+
+import bisect
+import collections
+
+import numpy as np
+
+from chip_worker import dtypes, hbm, scratchpad
+from chip_worker.kernel import kernel_values
+from chip_worker.program import Block, Op, Shape, Value
+from pod_controller.compiler.passes import graph
+
+
+def tile_kernels(block: Block, vmem_bytes: int) -> Block:
+    return graph.with_ops(
+        block, (_tiled(op, vmem_bytes) if op.name == "fusion" else op for op in block.ops)
+    )
+
+
+def _tiled(kernel: Op, capacity: int) -> Op:
+    (body,) = kernel.regions
+    places, bytes_per_element = _place_buffers(body)
+    tile = _largest_tile(kernel["shape"], capacity // bytes_per_element)
+    elements = _padded_elements(tile)
+    if elements * bytes_per_element > capacity:
+        raise scratchpad.overflow(elements * bytes_per_element, capacity, kernel.source)
+    return kernel.with_attributes(
+        tile=tile,
+        offsets=tuple(places[value] * elements for value in kernel_values(body)),
+        vmem_bytes=elements * bytes_per_element,
+    )
+
+
+def _place_buffers(body: Block) -> tuple[dict[Value, int], int]:
+    """Where each value lives and how much is taken in all, in bytes per element of a tile."""
+    places: dict[Value, int] = {}
+    end = 0
+    # Inputs and outputs get two buffers, so that DMA fills or drains one while the other is used.
+    for value in body.parameters + body.results:
+        places[value] = end
+        end += 2 * value.dtype.itemsize
+
+    # The rest, and widened copies of narrow inputs and outputs, share buffers as they die.
+    working: set[Value] = set()
+    free: dict[int, list[int]] = collections.defaultdict(list)
+
+    def allocate(value: Value) -> None:
+        nonlocal end
+        if value not in places or dtypes.is_narrow(value.dtype):
+            width = dtypes.compute_dtype(value.dtype).itemsize
+            if not free[width]:
+                free[width].append(end)
+                end += width
+            places[value] = free[width].pop()
+            working.add(value)
+
+    for value in body.parameters:
+        allocate(value)
+    # A chip runs a tile's reductions last.
+    ordered = graph.with_ops(body, sorted(body.ops, key=lambda op: op.name == "reduce"))
+    for op, dying in zip(ordered.ops, ordered.last_uses(), strict=True):
+        allocate(op.result)
+        for value in (value for value in dying if value in working):
+            free[dtypes.compute_dtype(value.dtype).itemsize].append(places[value])
+    return places, end
+
+
+def _padded_elements(tile: Shape) -> int:
+    return hbm.footprint(np.dtype(np.float32), tile) // 4
+
+
+def _largest_tile(shape: Shape, most_elements: int) -> Shape:
+    """Cuts major axes first, so that a tile is contiguous, and minor ones at whole registers."""
+    tile = shape
+    for axis, side in enumerate(shape):
+        if _padded_elements(tile) <= most_elements:
+            break
+        step = hbm.LANES if axis == len(shape) - 1 else 1
+        candidates = range(min(step, side), side + 1, step)
+
+        def cut(length: int, axis: int = axis, tile: Shape = tile) -> Shape:
+            return (*tile[:axis], length, *tile[axis + 1 :])
+
+        fitting = bisect.bisect(candidates, most_elements, key=lambda n: _padded_elements(cut(n)))
+        tile = cut(candidates[max(fitting - 1, 0)])
+    return tile

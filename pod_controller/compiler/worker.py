@@ -1,0 +1,36 @@
+"""The compiler's process. XLA aborts on a failed check, and must not take the controller along.
+
+Requests come on stdin and replies leave on stdout, each after its length.
+"""
+
+import os
+import sys
+
+from chip_worker.errors import PodError
+from pod_controller.compiler import pipeline
+from pod_controller.compiler.process import LENGTH
+from pod_proto.compiler_pb2 import CompileReply, CompileRequest
+
+
+def _answer(request: CompileRequest) -> CompileReply:
+    if not request.module:
+        return CompileReply()  # The controller is asking whether this process is up.
+    try:
+        return CompileReply(compiled=pipeline.compile_program(request))
+    except Exception as error:
+        return CompileReply(failure=PodError.wrap(error, "while compiling").to_proto())
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # So that a stray print corrupts nothing.
+    while header := sys.stdin.buffer.read(LENGTH.size):
+        request = CompileRequest.FromString(sys.stdin.buffer.read(*LENGTH.unpack(header)))
+        data = _answer(request).SerializeToString()
+        replies.write(LENGTH.pack(len(data)))
+        replies.write(data)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The controller's process: it starts the chips and serves JAX and the Pod API on one port."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import grpc
+
+from chip_worker.errors import PodError
+from chip_worker.hardware import Slice
+from pod_controller import lifetime
+from pod_controller.api import PodService
+from pod_controller.backend.service import BackendService
+from pod_controller.compiler.process import Compiler
+from pod_controller.events import Events
+from pod_controller.runtime import cluster, host
+from pod_controller.runtime.runtime import Runtime
+from pod_proto import channels, ifrt_pb2_grpc, pod_pb2_grpc
+
+# JAX sends each shard of each array as a call of its own, and does not retry a refused one.
+_SERVER_OPTIONS = (
+    *channels.OPTIONS,
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+)
+
+
+async def serve(folder: Path, events: Events) -> None:
+    pod = Slice.from_json((folder / "slice.json").read_text())
+    token = (folder / "token").read_text()
+    host.require_room_for_chips(pod)
+
+    compiler = Compiler(folder / "compiler.log")
+    compiler_started = asyncio.create_task(compiler.start())
+    events.send(progress="starting Ray")
+    await asyncio.sleep(0)  # Lets the compiler's process begin loading while Ray blocks this loop.
+    chips = cluster.Cluster(pod, folder)
+    addresses = await chips.start_chips(
+        token, lambda count: events.send(progress=f"starting chips, {count} of {pod.chips} up")
+    )
+    events.send(progress="linking chips")
+    runtime = Runtime(pod, addresses, token)
+    await runtime.connect_links()
+    await compiler_started
+
+    backend = BackendService(runtime, compiler, token, events)
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    ifrt_pb2_grpc.add_GrpcIfrtServiceServicer_to_server(backend, server)
+    pod_pb2_grpc.add_PodServicer_to_server(PodService(runtime, backend, token), server)
+    port = server.add_insecure_port(f"{channels.LOOPBACK}:0")
+    await server.start()
+    events.send(address=f"{channels.LOOPBACK}:{port}")
+    await runtime.supervise()
+
+
+def main(folder: Path) -> None:
+    events = Events(os.fdopen(os.dup(sys.stdout.fileno()), "w"))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # So that a stray print corrupts nothing.
+    threading.Thread(target=lifetime.clear_up_when_orphaned, args=(folder,), daemon=True).start()
+    try:
+        asyncio.run(serve(folder, events))
+    except PodError as error:
+        events.send(error=error.message)
+        signal.pause()  # The owner ends the pod once it has read why.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,124 @@
+"""The controller's command stream to one chip."""
+
+import asyncio
+import collections
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+
+import grpc
+
+from chip_worker import dtypes, encoding
+from chip_worker.errors import Code, PodError
+from pod_proto import channels, chip_pb2_grpc
+from pod_proto.chip_pb2 import Command, Reply
+
+# gRPC answers pings outside Python, so a chip deep in a long op still answers. A frozen one cannot.
+_SILENCE_SECONDS = 5
+_OPTIONS = (
+    *channels.OPTIONS,
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", _SILENCE_SECONDS * 1000),
+    ("grpc.http2.ping_timeout_ms", _SILENCE_SECONDS * 1000),
+)
+
+
+class ChipConnection:
+    """Every command gets one reply, which carries a failure if the chip is lost first."""
+
+    def __init__(self, name: str, address: str, token: str, on_loss: Callable[[], None]) -> None:
+        self.address = address
+        self.loss: PodError | None = None
+        # These go with the next command. Finalizers add to them, from any thread.
+        self.freed_buffers: collections.deque[int] = collections.deque()
+        self.freed_programs: collections.deque[int] = collections.deque()
+        self._name = name
+        self._on_loss = on_loss
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._pieces: dict[int, list[bytes]] = {}
+        self._outbox: asyncio.Queue[Iterable[Command]] = asyncio.Queue()
+        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        stub = chip_pb2_grpc.ChipStub(self._channel)
+        self._call = stub.Control(self._commands(), metadata=channels.credentials(token))
+        self._reader = asyncio.create_task(self._read_replies())
+
+    def tell(self, command: Command) -> None:
+        """Sends a command that has no reply."""
+        if not self.loss:
+            self._outbox.put_nowait([command])
+
+    def ask(self, command: Command) -> asyncio.Future[Reply]:
+        command.id, reply = self._expect()
+        self.tell(command)
+        return reply
+
+    def write(self, buffer: int, array: dtypes.Array) -> asyncio.Future[Reply]:
+        command_id, reply = self._expect()
+
+        def pieces() -> Iterator[Command]:
+            data, kind = dtypes.as_bytes(array), encoding.encode_type(array)
+            for start in range(0, max(len(data), 1), channels.PIECE_BYTES):
+                piece = bytes(data[start : start + channels.PIECE_BYTES])
+                write = Command.Write(buffer=buffer, type=kind, offset=start, data=piece)
+                yield Command(id=command_id, write=write)
+
+        if not self.loss:
+            self._outbox.put_nowait(pieces())
+        return reply
+
+    async def read(self, buffer: int) -> list[bytes]:
+        command = Command(read=Command.Read(buffer=buffer))
+        answer = self.ask(command)
+        pieces = self._pieces[command.id] = []
+        try:
+            reply = await answer
+        finally:
+            del self._pieces[command.id]
+        if reply.HasField("failure"):
+            raise PodError.from_proto(reply.failure)
+        return [*pieces, reply.data]
+
+    def flush(self) -> None:
+        if self.freed_buffers or self.freed_programs:
+            self.tell(Command())
+
+    def _expect(self) -> tuple[int, asyncio.Future[Reply]]:
+        command_id, reply = next(self._ids), asyncio.Future[Reply]()
+        if self.loss:
+            reply.set_result(Reply(failure=self.loss.to_proto()))
+        else:
+            self._waiting[command_id] = reply
+        return command_id, reply
+
+    async def _commands(self) -> AsyncIterator[Command]:
+        while True:
+            for command in await self._outbox.get():
+                command.freed_buffers.extend(_drain(self.freed_buffers))
+                command.freed_programs.extend(_drain(self.freed_programs))
+                yield command
+
+    async def _read_replies(self) -> None:
+        cause = "its process ended"
+        try:
+            async for reply in self._call:
+                if reply.more:
+                    self._pieces.get(reply.id, []).append(reply.data)
+                elif (waiting := self._waiting.pop(reply.id, None)) and not waiting.done():
+                    waiting.set_result(reply)
+        except grpc.aio.AioRpcError as error:
+            if "timeout" in str(error.details()).lower():
+                cause = f"it has not answered for {_SILENCE_SECONDS} s, and may be frozen"
+        self.loss = PodError(
+            Code.UNAVAILABLE,
+            f"Lost {self._name}: {cause}. The arrays on it are gone. Start a new pod, and resume "
+            "from a checkpoint.",
+        )
+        self._on_loss()
+        for waiting in self._waiting.values():
+            if not waiting.done():
+                waiting.set_result(Reply(failure=self.loss.to_proto()))
+        self._waiting.clear()
+
+
+def _drain(items: collections.deque[int]) -> list[int]:
+    return [items.popleft() for _ in range(len(items))]

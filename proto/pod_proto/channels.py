@@ -1,0 +1,38 @@
+"""What both ends of every podsim connection agree on."""
+
+import hmac
+from collections.abc import Iterable
+from typing import Any
+
+LOOPBACK = "127.0.0.1"
+
+# Larger messages are no faster, and hold up the ones behind them.
+PIECE_BYTES = 1 << 20
+
+OPTIONS = (
+    ("grpc.enable_http_proxy", 0),  # A proxy in the environment would carry traffic away.
+    ("grpc.so_reuseport", 0),  # Or two servers could share a port silently.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # The controller pings its chips every second, which gRPC would otherwise take for abuse.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+WRONG_TOKEN = (
+    "This pod refused the token. Connect as the user who started it, "
+    "or set PODSIM_TOKEN to its token."
+)
+
+
+def credentials(token: str) -> tuple[tuple[str, str], ...]:
+    """The metadata that presents `token`."""
+    return (("authorization", f"Bearer {token}"),)
+
+
+def is_authorized(metadata: Iterable[Any] | None, token: str) -> bool:
+    ((name, expected),) = credentials(token)
+    presented = str(dict(metadata or ()).get(name, ""))
+    return hmac.compare_digest(presented.encode(), expected.encode())
