@@ -17,7 +17,7 @@ DType = np.dtype[Any]
 class ElementType(NamedTuple):
     dtype: DType
     mlir_name: str
-    xla_number: int  # PrimitiveType in xla_data.proto.
+    xla_number: int  # DTypeProto.Kind in XLA's ifrt/dtype.proto.
     bits: int
     compute_dtype: DType
 
@@ -42,7 +42,7 @@ ELEMENT_TYPES = (
     _type(np.uint16, "ui16", 7, 16),
     _type(np.uint32, "ui32", 8, 32),
     _type(np.uint64, "ui64", 9, 64),
-    _type(ml_dtypes.float4_e2m1fn, "f4E2M1FN", 32, 4, np.float32),
+    _type(ml_dtypes.float4_e2m1fn, "f4E2M1FN", 30, 4, np.float32),
     _type(ml_dtypes.float8_e3m4, "f8E3M4", 29, 8, np.float32),
     _type(ml_dtypes.float8_e4m3, "f8E4M3", 28, 8, np.float32),
     _type(ml_dtypes.float8_e4m3b11fnuz, "f8E4M3B11FNUZ", 23, 8, np.float32),
@@ -50,7 +50,7 @@ ELEMENT_TYPES = (
     _type(ml_dtypes.float8_e4m3fnuz, "f8E4M3FNUZ", 25, 8, np.float32),
     _type(ml_dtypes.float8_e5m2, "f8E5M2", 19, 8, np.float32),
     _type(ml_dtypes.float8_e5m2fnuz, "f8E5M2FNUZ", 24, 8, np.float32),
-    _type(ml_dtypes.float8_e8m0fnu, "f8E8M0FNU", 33, 8, np.float32),
+    _type(ml_dtypes.float8_e8m0fnu, "f8E8M0FNU", 31, 8, np.float32),
     _type(ml_dtypes.bfloat16, "bf16", 16, 16, np.float32),
     _type(np.float16, "f16", 10, 16, np.float32),
     _type(np.float32, "f32", 11, 32),

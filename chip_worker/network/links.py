@@ -1,6 +1,7 @@
 """A chip's links: one gRPC stream to each neighbour, and the router that forwards between them.
 
 A frame is a fixed header and then raw bytes, because a protobuf `bytes` field halves throughput.
+A gRPC message costs as much as copying a megabyte, so each takes all the frames that are waiting.
 """
 
 import functools
@@ -17,8 +18,9 @@ from pod_proto import channels, chip_pb2
 
 SERVICE, METHOD = "podsim.Link", "Carry"
 
-# A label, the piece's offset and the message's size. At 48 bytes, it keeps the payload aligned.
-_HEADER = struct.Struct("<qiqiiiqq")
+# A label, then the piece's size, its offset, and the size of the whole message.
+_HEADER = struct.Struct("<qiqiiiqqq")
+_ALIGNMENT = 8  # Of frames, so that NumPy can use a payload where it lies.
 _CONNECT_SECONDS = 30
 
 Frame = tuple[Payload, Payload]
@@ -44,12 +46,18 @@ class Link:
 
     def _drain(self) -> Iterator[bytes]:
         while True:
-            yield self._pack(*self._frames.get())
+            yield self._next_message()
 
-    def _pack(self, header: Payload, piece: Payload) -> bytes:
-        self._status.bytes_sent += len(piece)
-        self._status.frames_sent += 1
-        return b"".join((header, piece))
+    def _next_message(self) -> bytes:
+        parts: list[Payload] = []
+        size = 0
+        while not parts or (size < channels.PIECE_BYTES and not self._frames.empty()):
+            header, piece = self._frames.get()
+            parts += header, piece, bytes(-len(piece) % _ALIGNMENT)
+            size += len(piece)
+            self._status.frames_sent += 1
+        self._status.bytes_sent += size
+        return b"".join(parts)
 
 
 class Router:
@@ -75,7 +83,7 @@ class Router:
         link = self.links[self._next_hop(label.receiver)]
         for offset in range(0, max(total, 1), channels.PIECE_BYTES):
             piece = payload[offset : offset + channels.PIECE_BYTES]
-            link.send(_HEADER.pack(*label, offset, total), piece)
+            link.send(_HEADER.pack(*label, len(piece), offset, total), piece)
 
     def handler(self) -> grpc.GenericRpcHandler:
         carry: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_unary_rpc_method_handler(
@@ -83,19 +91,23 @@ class Router:
         )
         return grpc.method_handlers_generic_handler(SERVICE, {METHOD: carry})
 
-    def _carry(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+    def _carry(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         if not channels.is_authorized(context.invocation_metadata(), self._token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, channels.WRONG_TOKEN)
-        for frame in frames:
-            self._receive(memoryview(frame))
+        for message in messages:
+            rest = memoryview(message)
+            while rest:
+                rest = rest[self._receive(rest) :]
         return b""
 
-    def _receive(self, frame: memoryview) -> None:
-        *fields, offset, total = _HEADER.unpack_from(frame)
-        label, piece = Label(*fields), frame[_HEADER.size :]
+    def _receive(self, frame: memoryview) -> int:
+        """Delivers or forwards the first frame, and returns its length."""
+        *fields, size, offset, total = _HEADER.unpack_from(frame)
+        label, piece = Label(*fields), frame[_HEADER.size : _HEADER.size + size]
         with self._counting:
             self.bytes_received += len(piece)
         if label.receiver in self.mailboxes:
             self.mailboxes[label.receiver].deliver(label, piece, offset, total)
         else:
             self.links[self._next_hop(label.receiver)].send(frame[: _HEADER.size], piece)
+        return _HEADER.size + size + -size % _ALIGNMENT

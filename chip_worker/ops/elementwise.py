@@ -136,7 +136,7 @@ def _saturate(x: Array, target: dtypes.DType) -> Array:
     limit = 2 ** (dtypes.bits(target) - is_signed)
     wide = dtypes.compute_dtype(target)
     inside = np.clip(np.nan_to_num(x), -float(limit) * is_signed, None).astype(wide)
-    return np.where(x >= float(limit), wide.type(limit - 1), inside)
+    return np.where(x >= float(limit), np.array(limit - 1, wide), inside)
 
 
 def _convert(op: Op) -> Function:

@@ -37,7 +37,7 @@ def attach(client: Client) -> None:
     global _attached
     if _attached and _attached.client is client:
         return
-    earlier = _attached.earlier_platforms if _attached else jax.config.jax_platforms
+    earlier = _attached.earlier_platforms if _attached else jax.config.values["jax_platforms"]
     _attached = _Attachment(client, earlier)
     backend.clear_backends()
     _register(lambda: client)

@@ -7,7 +7,7 @@ from chip_worker import dtypes, hbm
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.program import Value
-from pod_controller.runtime.shards import Executable
+from pod_controller.runtime.shards import Executable, Shard
 from pod_proto import compiler_pb2, ifrt_pb2
 from pod_proto.ifrt_pb2 import Request, Response
 
@@ -15,6 +15,11 @@ MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 
 _ONE_DEVICE = "xla::ifrt::SingleDeviceSharding"
 _MANY_DEVICES = "xla::ifrt::HloSharding"
+_LISTS_OF_DEVICES: dict[str, type[ifrt_pb2.ManyDeviceSharding | ifrt_pb2.ConcreteSharding]] = {
+    _MANY_DEVICES: ifrt_pb2.ManyDeviceSharding,
+    "xla::ifrt::ConcreteEvenSharding": ifrt_pb2.ConcreteSharding,
+    "xla::ifrt::ConcreteSharding": ifrt_pb2.ConcreteSharding,
+}
 
 
 def failure(request: Request, error: PodError) -> Response:
@@ -34,10 +39,27 @@ def read_sharding(sharding: ifrt_pb2.Sharding) -> tuple[list[int], str]:
     if sharding.serialized.type_name == _ONE_DEVICE:
         one = ifrt_pb2.SingleDeviceSharding.FromString(sharding.serialized.data)
         return [one.device], one.memory_kind or "device"
-    if sharding.serialized.type_name == _MANY_DEVICES:
-        many = ifrt_pb2.ManyDeviceSharding.FromString(sharding.serialized.data)
+    if message := _LISTS_OF_DEVICES.get(sharding.serialized.type_name):
+        many = message.FromString(sharding.serialized.data)
         return list(many.devices.values), many.memory_kind or "device"
     raise PodError(Code.UNIMPLEMENTED, f"podsim does not support {sharding.serialized.type_name}.")
+
+
+def remap(plan: ifrt_pb2.RemapPlan, inputs: Sequence[Sequence[Shard]]) -> list[list[Shard]]:
+    """No shard changes its device, so the devices of an output say what order its shards take."""
+    chosen: list[list[Shard]] = [[] for _ in plan.outputs]
+    for ranges in plan.by_index:
+        for span in map(slice, ranges.starts, ranges.ends, ranges.steps):
+            chosen[ranges.output] += inputs[ranges.input][span]
+    for output in plan.by_device:
+        for source in output.sources:
+            devices = set(source.devices.values)
+            chosen[output.output] += [x for x in inputs[source.input] if x.device in devices]
+    by_device = [{shard.device: shard for shard in shards} for shards in chosen]
+    return [
+        [shards[device] for device in read_sharding(output.sharding)[0]]
+        for shards, output in zip(by_device, plan.outputs, strict=True)
+    ]
 
 
 def compile_request(request: Request.Compile, pod: Slice) -> compiler_pb2.CompileRequest:
@@ -65,6 +87,10 @@ def describe_pod(pod: Slice, session: int) -> Response.Init:
         devices=[_describe_device(pod, device) for device in devices],
         addressable_devices=devices,
         primary_devices=devices,
+        # jax.export asks this of the default backend.
+        attributes=ifrt_pb2.Attributes(
+            entries={"serialize_with_sdy": ifrt_pb2.Attribute(flag=True)}
+        ),
         memories=[
             Response.Memory(
                 id=memory,

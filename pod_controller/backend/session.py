@@ -169,6 +169,12 @@ class Session:
         )
         self._drop_if_donated([request.array], request.semantics)
 
+    def _on_remap(self, request: Request.Remap) -> None:
+        arrays = messages.remap(request.plan, [self._array(handle) for handle in request.arrays])
+        for handle, array in zip(request.results, arrays, strict=True):
+            self._keep(handle, self._passed_on(array, request.semantics))
+        self._drop_if_donated(request.arrays, request.semantics)
+
     def _on_copy_arrays(self, request: Request.CopyArrays) -> None:
         for source, result in zip(request.arrays, request.results, strict=True):
             array = self._array(source)

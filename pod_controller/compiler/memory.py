@@ -20,12 +20,21 @@ class _Memory:
     scratch: Callable[[Op], int]
 
 
+_OVERWRITING = ("all_reduce", "dynamic_update_slice", "fusion", "scatter", "while")
+
+_HBM = _Memory(
+    size=lambda value: hbm.footprint(value.dtype, value.shape),
+    overwrites=lambda op: op.name in _OVERWRITING,
+    scratch=lambda op: 0,
+)
+
+
 def plan_memory(main: Block, parameters: Sequence[Port], results: Sequence[Port]) -> MemoryPlan:
     ports = list(zip(main.parameters + main.results, (*parameters, *results), strict=True))
     offloaded = {value for value, port in ports if port.memory_kind != "device"}
 
     def size(value: Value) -> int:
-        return 0 if value in offloaded else hbm.footprint(value.dtype, value.shape)
+        return 0 if value in offloaded else _HBM.size(value)
 
     donated = [value for value, port in ports if port.donated]
     arguments, outputs = sum(map(size, main.parameters)), sum(map(size, main.results))
@@ -34,7 +43,7 @@ def plan_memory(main: Block, parameters: Sequence[Port], results: Sequence[Port]
     )
     aliased = sum(reusable.elements())
 
-    device = _Memory(size, lambda op: op.name in _OVERWRITING, lambda op: 0)
+    device = dataclasses.replace(_HBM, size=size)
     host = _Memory(lambda value: value.host_bytes, lambda op: "in_place" in op.attributes, _scratch)
     return MemoryPlan(
         argument_bytes=arguments,
@@ -46,7 +55,8 @@ def plan_memory(main: Block, parameters: Sequence[Port], results: Sequence[Port]
     )
 
 
-_OVERWRITING = ("all_reduce", "dynamic_update_slice", "fusion", "scatter", "while")
+def hbm_growth(block: Block) -> int:
+    return _growth(block, (), _HBM)
 
 
 def _scratch(op: Op) -> int:

@@ -274,10 +274,12 @@ class Attribute(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TEXT_FIELD_NUMBER: _builtins.int
+    FLAG_FIELD_NUMBER: _builtins.int
     INTEGER_FIELD_NUMBER: _builtins.int
     INTEGERS_FIELD_NUMBER: _builtins.int
     REAL_FIELD_NUMBER: _builtins.int
     text: _builtins.bytes
+    flag: _builtins.bool
     integer: _builtins.int
     real: _builtins.float
     @_builtins.property
@@ -286,15 +288,16 @@ class Attribute(_message.Message):
         self,
         *,
         text: _builtins.bytes = ...,
+        flag: _builtins.bool = ...,
         integer: _builtins.int = ...,
         integers: Global___Attribute.List | None = ...,
         real: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["integer", b"integer", "integers", b"integers", "real", b"real", "text", b"text", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "integers", b"integers", "real", b"real", "text", b"text", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["integer", b"integer", "integers", b"integers", "real", b"real", "text", b"text", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "integers", b"integers", "real", b"real", "text", b"text", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["text", "integer", "integers", "real"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["text", "flag", "integer", "integers", "real"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 
@@ -347,7 +350,7 @@ class ElementType(_message.Message):
 
     NUMBER_FIELD_NUMBER: _builtins.int
     number: _builtins.int
-    """XLA's PrimitiveType."""
+    """See chip_worker.dtypes."""
     def __init__(
         self,
         *,
@@ -385,7 +388,7 @@ Global___Serialized: _TypeAlias = Serialized  # noqa: Y015
 
 @_typing.final
 class Sharding(_message.Message):
-    """Holds a SingleDeviceSharding or a ManyDeviceSharding."""
+    """Holds one of the three that follow."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -456,6 +459,157 @@ class ManyDeviceSharding(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_kind) -> _WhichOneofReturnType__memory_kind | None: ...
 
 Global___ManyDeviceSharding: _TypeAlias = ManyDeviceSharding  # noqa: Y015
+
+@_typing.final
+class ConcreteSharding(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICES_FIELD_NUMBER: _builtins.int
+    MEMORY_KIND_FIELD_NUMBER: _builtins.int
+    memory_kind: _builtins.str
+    @_builtins.property
+    def devices(self) -> Global___Integers: ...
+    def __init__(
+        self,
+        *,
+        devices: Global___Integers | None = ...,
+        memory_kind: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_kind", b"_memory_kind", "devices", b"devices", "memory_kind", b"memory_kind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_kind", b"_memory_kind", "devices", b"devices", "memory_kind", b"memory_kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__memory_kind: _TypeAlias = _typing.Literal["memory_kind"]  # noqa: Y015
+    _WhichOneofArgType__memory_kind: _TypeAlias = _typing.Literal["_memory_kind", b"_memory_kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_kind) -> _WhichOneofReturnType__memory_kind | None: ...
+
+Global___ConcreteSharding: _TypeAlias = ConcreteSharding  # noqa: Y015
+
+@_typing.final
+class ArraySpec(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARDING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sharding(self) -> Global___Sharding: ...
+    def __init__(
+        self,
+        *,
+        sharding: Global___Sharding | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sharding", b"sharding"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sharding", b"sharding"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ArraySpec: _TypeAlias = ArraySpec  # noqa: Y015
+
+@_typing.final
+class RemapPlan(_message.Message):
+    """Makes arrays out of the shards of others, without moving any. The client fills either list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ByIndex(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INPUT_FIELD_NUMBER: _builtins.int
+        OUTPUT_FIELD_NUMBER: _builtins.int
+        STARTS_FIELD_NUMBER: _builtins.int
+        ENDS_FIELD_NUMBER: _builtins.int
+        STEPS_FIELD_NUMBER: _builtins.int
+        input: _builtins.int
+        output: _builtins.int
+        @_builtins.property
+        def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Ranges of the input's shards."""
+
+        @_builtins.property
+        def ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            input: _builtins.int = ...,
+            output: _builtins.int = ...,
+            starts: _abc.Iterable[_builtins.int] | None = ...,
+            ends: _abc.Iterable[_builtins.int] | None = ...,
+            steps: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["ends", b"ends", "input", b"input", "output", b"output", "starts", b"starts", "steps", b"steps"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ByDevice(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Source(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            INPUT_FIELD_NUMBER: _builtins.int
+            DEVICES_FIELD_NUMBER: _builtins.int
+            input: _builtins.int
+            @_builtins.property
+            def devices(self) -> Global___Integers: ...
+            def __init__(
+                self,
+                *,
+                input: _builtins.int = ...,
+                devices: Global___Integers | None = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices"]  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "input", b"input"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        OUTPUT_FIELD_NUMBER: _builtins.int
+        SOURCES_FIELD_NUMBER: _builtins.int
+        output: _builtins.int
+        @_builtins.property
+        def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemapPlan.ByDevice.Source]: ...
+        def __init__(
+            self,
+            *,
+            output: _builtins.int = ...,
+            sources: _abc.Iterable[Global___RemapPlan.ByDevice.Source] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "sources", b"sources"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    BY_INDEX_FIELD_NUMBER: _builtins.int
+    BY_DEVICE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ArraySpec]: ...
+    @_builtins.property
+    def by_index(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemapPlan.ByIndex]: ...
+    @_builtins.property
+    def by_device(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemapPlan.ByDevice]: ...
+    def __init__(
+        self,
+        *,
+        outputs: _abc.Iterable[Global___ArraySpec] | None = ...,
+        by_index: _abc.Iterable[Global___RemapPlan.ByIndex] | None = ...,
+        by_device: _abc.Iterable[Global___RemapPlan.ByDevice] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_device", b"by_device", "by_index", b"by_index", "outputs", b"outputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemapPlan: _TypeAlias = RemapPlan  # noqa: Y015
 
 @_typing.final
 class CompileOptions(_message.Message):
@@ -635,24 +789,6 @@ class Request(_message.Message):
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 
         @_typing.final
-        class Whole(_message.Message):
-            DESCRIPTOR: _descriptor.Descriptor
-
-            SHARDING_FIELD_NUMBER: _builtins.int
-            @_builtins.property
-            def sharding(self) -> Global___Sharding: ...
-            def __init__(
-                self,
-                *,
-                sharding: Global___Sharding | None = ...,
-            ) -> None: ...
-            _HasFieldArgType: _TypeAlias = _typing.Literal["sharding", b"sharding"]  # noqa: Y015
-            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-            _ClearFieldArgType: _TypeAlias = _typing.Literal["sharding", b"sharding"]  # noqa: Y015
-            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-            def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-        @_typing.final
         class Array(_message.Message):
             DESCRIPTOR: _descriptor.Descriptor
 
@@ -666,13 +802,13 @@ class Request(_message.Message):
             @_builtins.property
             def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Request.MakeShardedArrays.Piece]: ...
             @_builtins.property
-            def whole(self) -> Global___Request.MakeShardedArrays.Whole: ...
+            def whole(self) -> Global___ArraySpec: ...
             def __init__(
                 self,
                 *,
                 shard_indices: _abc.Iterable[Global___Integers] | None = ...,
                 pieces: _abc.Iterable[Global___Request.MakeShardedArrays.Piece] | None = ...,
-                whole: Global___Request.MakeShardedArrays.Whole | None = ...,
+                whole: Global___ArraySpec | None = ...,
             ) -> None: ...
             _HasFieldArgType: _TypeAlias = _typing.Literal["whole", b"whole"]  # noqa: Y015
             def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -911,6 +1047,35 @@ class Request(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Remap(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PLAN_FIELD_NUMBER: _builtins.int
+        ARRAYS_FIELD_NUMBER: _builtins.int
+        SEMANTICS_FIELD_NUMBER: _builtins.int
+        RESULTS_FIELD_NUMBER: _builtins.int
+        semantics: Global___CopySemantics.ValueType
+        @_builtins.property
+        def plan(self) -> Global___RemapPlan: ...
+        @_builtins.property
+        def arrays(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            plan: Global___RemapPlan | None = ...,
+            arrays: _abc.Iterable[_builtins.int] | None = ...,
+            semantics: Global___CopySemantics.ValueType = ...,
+            results: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "plan", b"plan", "results", b"results", "semantics", b"semantics"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class CopyArrays(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -978,6 +1143,7 @@ class Request(_message.Message):
     EXECUTE_FIELD_NUMBER: _builtins.int
     UNLOAD_FIELD_NUMBER: _builtins.int
     FIRST_SHARD_FIELD_NUMBER: _builtins.int
+    REMAP_FIELD_NUMBER: _builtins.int
     COPY_ARRAYS_FIELD_NUMBER: _builtins.int
     MAKE_SHARDED_ARRAYS_FIELD_NUMBER: _builtins.int
     DEFAULT_LAYOUT_FIELD_NUMBER: _builtins.int
@@ -1016,6 +1182,8 @@ class Request(_message.Message):
     @_builtins.property
     def first_shard(self) -> Global___Request.FirstShard: ...
     @_builtins.property
+    def remap(self) -> Global___Request.Remap: ...
+    @_builtins.property
     def copy_arrays(self) -> Global___Request.CopyArrays: ...
     @_builtins.property
     def make_sharded_arrays(self) -> Global___Request.MakeShardedArrays: ...
@@ -1044,17 +1212,18 @@ class Request(_message.Message):
         execute: Global___Request.Execute | None = ...,
         unload: Global___Handle | None = ...,
         first_shard: Global___Request.FirstShard | None = ...,
+        remap: Global___Request.Remap | None = ...,
         copy_arrays: Global___Request.CopyArrays | None = ...,
         make_sharded_arrays: Global___Request.MakeShardedArrays | None = ...,
         default_layout: Global___Request.DefaultLayout | None = ...,
         program_text: Global___Handle | None = ...,
         execute_result: Global___Handle | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "unload", b"unload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "unload", b"unload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "copy_arrays", "make_sharded_arrays", "default_layout", "program_text", "execute_result"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "remap", "copy_arrays", "make_sharded_arrays", "default_layout", "program_text", "execute_result"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1180,6 +1349,7 @@ class Response(_message.Message):
         SESSION_FIELD_NUMBER: _builtins.int
         MEMORIES_FIELD_NUMBER: _builtins.int
         PRIMARY_DEVICES_FIELD_NUMBER: _builtins.int
+        ATTRIBUTES_FIELD_NUMBER: _builtins.int
         platform: _builtins.str
         platform_version: _builtins.str
         runtime: _builtins.str
@@ -1192,6 +1362,8 @@ class Response(_message.Message):
         def memories(self) -> _containers.RepeatedCompositeFieldContainer[Global___Response.Memory]: ...
         @_builtins.property
         def primary_devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def attributes(self) -> Global___Attributes: ...
         def __init__(
             self,
             *,
@@ -1203,10 +1375,11 @@ class Response(_message.Message):
             session: _builtins.int = ...,
             memories: _abc.Iterable[Global___Response.Memory] | None = ...,
             primary_devices: _abc.Iterable[_builtins.int] | None = ...,
+            attributes: Global___Attributes | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["addressable_devices", b"addressable_devices", "devices", b"devices", "memories", b"memories", "platform", b"platform", "platform_version", b"platform_version", "primary_devices", b"primary_devices", "runtime", b"runtime", "session", b"session"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["addressable_devices", b"addressable_devices", "attributes", b"attributes", "devices", b"devices", "memories", b"memories", "platform", b"platform", "platform_version", b"platform_version", "primary_devices", b"primary_devices", "runtime", b"runtime", "session", b"session"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1510,6 +1683,7 @@ class Response(_message.Message):
     EXECUTE_FIELD_NUMBER: _builtins.int
     UNLOAD_FIELD_NUMBER: _builtins.int
     FIRST_SHARD_FIELD_NUMBER: _builtins.int
+    REMAP_FIELD_NUMBER: _builtins.int
     COPY_ARRAYS_FIELD_NUMBER: _builtins.int
     MAKE_SHARDED_ARRAYS_FIELD_NUMBER: _builtins.int
     DEFAULT_LAYOUT_FIELD_NUMBER: _builtins.int
@@ -1548,6 +1722,8 @@ class Response(_message.Message):
     @_builtins.property
     def first_shard(self) -> Global___Nothing: ...
     @_builtins.property
+    def remap(self) -> Global___Nothing: ...
+    @_builtins.property
     def copy_arrays(self) -> Global___Nothing: ...
     @_builtins.property
     def make_sharded_arrays(self) -> Global___Nothing: ...
@@ -1576,17 +1752,18 @@ class Response(_message.Message):
         execute: Global___Response.Execute | None = ...,
         unload: Global___Nothing | None = ...,
         first_shard: Global___Nothing | None = ...,
+        remap: Global___Nothing | None = ...,
         copy_arrays: Global___Nothing | None = ...,
         make_sharded_arrays: Global___Nothing | None = ...,
         default_layout: Global___Bytes | None = ...,
         program_text: Global___Response.ProgramText | None = ...,
         execute_result: Global___Nothing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "unload", b"unload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "unload", b"unload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "copy_arrays", "make_sharded_arrays", "default_layout", "program_text", "execute_result"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "remap", "copy_arrays", "make_sharded_arrays", "default_layout", "program_text", "execute_result"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

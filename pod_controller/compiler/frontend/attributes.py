@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
@@ -26,7 +26,7 @@ def read_type(mlir_type: Any, source: str = "") -> Value:
     return Value(element.dtype, tuple(mlir_type.shape))
 
 
-def read_attributes(operation: Any) -> dict[str, Any]:
+def read_attributes(operation: Any, symbols: Any) -> dict[str, Any]:
     """An op's own attributes. The fields of a structured one each become an attribute."""
     if operation.name.endswith(".constant"):
         return {"value": _read_constant(operation)}
@@ -37,6 +37,8 @@ def read_attributes(operation: Any) -> dict[str, Any]:
         attribute = operation.attributes[name]
         if name in _STRUCTURES:
             found |= _STRUCTURES[name](attribute)
+        elif stablehlo.ReplicaGroupMeshAxesAttr.isinstance(attribute):
+            found[name] = _read_mesh_groups(stablehlo.ReplicaGroupMeshAxesAttr(attribute), symbols)
         else:
             found[name] = _read(attribute)
     return found
@@ -46,13 +48,11 @@ def _read(attribute: Any) -> Any:
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.StringAttr):
         return attribute.value
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
-        return tuple(attribute)
+        return tuple(map(int, attribute))
     if isinstance(attribute, ir.DenseElementsAttr):
         return np.array(attribute) if len(attribute) else np.zeros(0, int)
     if isinstance(attribute, ir.ArrayAttr):
         return tuple(map(_read, attribute))
-    if stablehlo.ReplicaGroupMeshAxesAttr.isinstance(attribute):
-        return _read_mesh_groups(stablehlo.ReplicaGroupMeshAxesAttr(attribute))
     # What remains are enumerations, such as #stablehlo<precision HIGH>, and things we never read.
     return str(attribute).rstrip(">").rpartition(" ")[2]
 
@@ -92,16 +92,26 @@ def _parse_elements(text: str, value: Value) -> Array:
     return np.array([parse(word) for word in words], part).view(value.dtype)
 
 
-def _read_mesh_groups(groups: Any) -> Array:
+def _read_mesh(attribute: Any, symbols: Any) -> tuple[dict[str, int], list[int]]:
+    """The sizes of a mesh's axes, and its devices if they are not in plain order."""
+    dialect: Any = stablehlo
+    if isinstance(attribute, ir.FlatSymbolRefAttr):
+        dialect, attribute = sdy, symbols[attribute.value].attributes["mesh"]
+    mesh = dialect.MeshAttr(attribute)
+    sizes = {axis.name: axis.size for axis in map(dialect.MeshAxisAttr, mesh.axes)}
+    return sizes, [] if mesh.device_ids is None else np.array(mesh.device_ids).ravel().tolist()
+
+
+def _read_mesh_groups(groups: Any, symbols: Any) -> Array:
     """Replica groups given as some axes of a mesh, or parts of them, as a table of ids."""
-    mesh: Any = stablehlo.MeshAttr(groups.mesh)
-    sizes = {axis.name: axis.size for axis in map(stablehlo.MeshAxisAttr, mesh.axes)}
+    sizes, devices = _read_mesh(groups.mesh, symbols)
     ids = np.arange(math.prod(sizes.values()))
     coordinates = dict(zip(sizes, np.unravel_index(ids, tuple(sizes.values())), strict=True))
 
     # A device's rank is its coordinates on the named axes, and its group is all that they leave.
     rank, size = np.zeros_like(ids), 1
-    for axis in map(stablehlo.AxisRefAttr, groups.axes):
+    axes: list[Any] = [stablehlo.AxisRefAttr(axis) for axis in groups.axes]
+    for axis in axes:
         length, minor = sizes[axis.name], 1
         if axis.sub_axis_info is not None:
             part = stablehlo.SubAxisInfoAttr(axis.sub_axis_info)
@@ -110,8 +120,7 @@ def _read_mesh_groups(groups: Any) -> Array:
         coordinates[axis.name] = coordinates[axis.name] - digit * minor
         rank, size = rank * length + digit, size * length
     order = np.lexsort([rank, *reversed(coordinates.values())])
-    devices = ids if mesh.device_ids is None else np.array(mesh.device_ids).reshape(-1)
-    return devices[order].reshape(-1, size)
+    return np.array(devices or ids)[order].reshape(-1, size)
 
 
 def _fields(*classes: Any) -> Callable[[Any], dict[str, Any]]:

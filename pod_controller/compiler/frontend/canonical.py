@@ -95,7 +95,7 @@ def _dot(op: Op) -> list[Op]:
         lhs_contracting_dimensions=(len(op.operands[0].shape) - 1,),
         rhs_contracting_dimensions=(0,),
     )
-    return [dataclasses.replace(general, name="dot_general")]
+    return _dot_general(dataclasses.replace(general, name="dot_general"))
 
 
 def _dot_general(op: Op) -> list[Op]:

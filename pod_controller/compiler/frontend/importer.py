@@ -29,16 +29,16 @@ _BETTER_NAMES = {"send": _CALLBACK, "recv": _CALLBACK}
 
 
 def import_module(module: Any, partitions: int) -> Block:
-    functions = ir.SymbolTable(module.operation)
-    return _Builder(functions, partitions, None, "").build(functions["main"].regions[0])
+    symbols = ir.SymbolTable(module.operation)
+    return _Builder(symbols, partitions, None, "").build(symbols["main"].regions[0])
 
 
 class _Builder:
     """Builds one block."""
 
-    def __init__(self, functions: Any, partitions: int, outer: "_Builder | None", source: str):
+    def __init__(self, symbols: Any, partitions: int, outer: "_Builder | None", source: str):
         self.captured: dict[Value, Value] = {}  # From a value outside to its stand-in here.
-        self._functions = functions
+        self._symbols = symbols
         self._partitions = partitions
         self._outer = outer
         self._source = source  # For ops that have lost their own.
@@ -85,7 +85,9 @@ class _Builder:
             raise unsupported(f"the custom call `{name}`", source)
 
         results = tuple(read_type(result.type, source) for result in operation.results)
-        op = Op(name, tuple(operands), results, read_attributes(operation), (), source)
+        op = Op(
+            name, tuple(operands), results, read_attributes(operation, self._symbols), (), source
+        )
         if operation.regions:
             op = self._with_regions(op, operation.regions)
         for part in canonicalize(op, self._partitions):
@@ -101,7 +103,7 @@ class _Builder:
         return op.results
 
     def _with_regions(self, op: Op, regions: Any) -> Op:
-        builders = [_Builder(self._functions, self._partitions, self, op.source) for _ in regions]
+        builders = [_Builder(self._symbols, self._partitions, self, op.source) for _ in regions]
         blocks = [builder.build(region) for builder, region in zip(builders, regions, strict=True)]
         outside = tuple(dict.fromkeys(value for builder in builders for value in builder.captured))
         if outside and op.name not in ("case", "while"):
@@ -118,7 +120,7 @@ class _Builder:
 
     def _call(self, operation: Any, operands: list[Any]) -> list[Any]:
         name = "callee" if "callee" in operation.attributes else "decomposition"
-        return self._inline(self._functions[operation.attributes[name].value].regions[0], operands)
+        return self._inline(self._symbols[operation.attributes[name].value].regions[0], operands)
 
     def _zero(self, operation: Any, operands: list[Any]) -> tuple[Value, ...]:
         value = read_type(operation.results[0].type)

@@ -41,6 +41,11 @@ _HOOK_PASSES = (
 )
 _HOOK = "podsim"
 
+_FLAGS: dict[str, Any] = {
+    "xla_enable_hlo_passes_only": ",".join(_PASSES + _HOOK_PASSES),
+    "xla_enable_rgv3_materialization": False,  # Most replica groups then come as plain tables.
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Partitioned:
@@ -71,10 +76,7 @@ def _run_passes(request: compiler_pb2.CompileRequest) -> bytes:
         num_replicas=1,
         num_partitions=count,
         device_assignment=np.zeros((1, count), int),
-        env_options_overrides={
-            "xla_enable_hlo_passes_only": ",".join(_PASSES + _HOOK_PASSES),
-            "xla_enable_rgv3_materialization": False,
-        },
+        env_options_overrides=_FLAGS,
     )
     build = options.executable_build_options
     build.use_shardy_partitioner = request.use_shardy

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from chip_worker.hardware import Chip
 from chip_worker.program import Block
-from pod_controller.compiler.passes import combine, fuse, graph, loops, reduce_scatter, tile
+from pod_controller.compiler.passes import combine, fuse, graph, loops, order, reduce_scatter, tile
 
 
 def lower(main: Block, chip: Chip, partitions: int) -> Block:
@@ -18,6 +18,7 @@ def lower(main: Block, chip: Chip, partitions: int) -> Block:
         combine.combine_gathers,
         combine.combine_reductions,
         fuse.fuse_kernels,
+        order.order_for_memory,
         functools.partial(tile.tile_kernels, vmem_bytes=chip.vmem_bytes),
     )
     for rewrite in passes:

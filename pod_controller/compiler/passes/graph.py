@@ -52,8 +52,12 @@ def merge(
         replacements |= dict.fromkeys(group)
         replacements[group[-1]] = join(group)
     ops = [new for op in block.ops if (new := replacements.get(op, op))]
-    producer, position = producers(ops), {op: at for at, op in enumerate(ops)}
+    return with_ops(block, in_dependency_order(ops))
 
+
+def in_dependency_order(ops: list[Op]) -> list[Op]:
+    """The ops in their given order, except that one comes forward when another needs it."""
+    producer, position = producers(ops), {op: at for at, op in enumerate(ops)}
     ordered: dict[Op, None] = {}
     stack = ops[::-1]
     while stack:
@@ -62,4 +66,4 @@ def merge(
             stack += sorted(missing, key=position.__getitem__, reverse=True)
         else:
             ordered.setdefault(stack.pop())
-    return with_ops(block, ordered)
+    return list(ordered)

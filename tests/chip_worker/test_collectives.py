@@ -1,0 +1,202 @@
+"""Collectives against NumPy, on routers that real gRPC links join within this process."""
+
+import functools
+import itertools
+from concurrent import futures
+
+import grpc
+import ml_dtypes
+import numpy as np
+import pytest
+
+from chip_worker.hardware import parse_slice
+from chip_worker.network import collectives
+from chip_worker.network.exchange import Exchange
+from chip_worker.network.links import Router
+from chip_worker.network.plan import plan_collective
+from chip_worker.program import Op, Value
+from pod_proto import channels
+
+PODS = [
+    ("v5e:2x3", 1),
+    ("v5e:4x3+wrap", 1),
+    ("v5e:5x1", 1),
+    ("v4:2x2x3", 1),
+    ("v4:3x2x4+wrap", 1),
+    ("v3:2x2", 1),
+    ("v5e:2x2", 3),
+]
+RUNS = itertools.count(1)
+
+
+class Torus:
+    def __init__(self, pod):
+        self.pod = pod
+        self.routers = [Router(pod, chip, "token") for chip in range(pod.chips)]
+        self.servers, ports = [], []
+        for router in self.routers:
+            server = grpc.server(futures.ThreadPoolExecutor(8), [router.handler()])
+            ports.append(server.add_insecure_port(f"{channels.LOOPBACK}:0"))
+            server.start()
+            self.servers.append(server)
+        for chip, router in enumerate(self.routers):
+            router.connect({n: f"{channels.LOOPBACK}:{ports[n]}" for n in pod.neighbours(chip)})
+
+    def run(self, name, inputs, result_shape, **attributes):
+        """`inputs` has an array for each device."""
+        operand, result = Value(inputs.dtype, inputs.shape[1:]), Value(inputs.dtype, result_shape)
+        op, run = Op(name, (operand,), (result,), attributes), next(RUNS)
+
+        def take_part(device):
+            seat = collectives.Seat(self.pod, np.arange(self.pod.devices), device)
+            exchange = Exchange(self.routers[self.pod.chip_of(device)], device, run, 0, 0)
+            return collectives.RULES[name](op, seat)(exchange, [inputs[device, ...]])[0]
+
+        with futures.ThreadPoolExecutor(self.pod.devices) as threads:
+            try:
+                return np.stack(list(threads.map(take_part, range(self.pod.devices), timeout=30)))
+            finally:
+                for mailbox in (
+                    box for router in self.routers for box in router.mailboxes.values()
+                ):
+                    mailbox.close(run)
+
+
+@pytest.fixture(scope="module", params=PODS, ids=lambda pod: f"{pod[0]}*{pod[1]}")
+def torus(request):
+    torus = Torus(parse_slice(*request.param))
+    yield torus
+    for server in torus.servers:
+        server.stop(None)
+
+
+def random_groups(random, pod):
+    """Sub-grids in any order of axes, or groups with no shape at all."""
+    ids = np.arange(pod.devices)
+    if random.random() < 0.35:
+        size = random.choice([size for size in range(1, len(ids) + 1) if len(ids) % size == 0])
+        return random.permutation(ids).reshape(-1, size)
+    sides = [f for side in pod.device_grid[::-1] for f in ([2, 2] if side == 4 else [side])]
+    grid = ids.reshape(sides).transpose(random.permutation(len(sides)))
+    return grid.reshape(-1, int(np.prod(grid.shape[random.integers(len(sides)) :])))
+
+
+def random_inputs(random, pod, multiple):
+    """Whole numbers, so that sums are exact. The chosen axis is a multiple of `multiple` long."""
+    shape = random.integers(1, 6, random.integers(1, 4))
+    if random.random() < 0.25:
+        shape[-1] = random.integers(70_000, 80_000) // shape[:-1].prod() // multiple  # It is split.
+    axis = int(random.integers(len(shape)))
+    shape[axis] *= multiple
+    dtype = [np.float32, np.int32, np.float64, ml_dtypes.bfloat16][random.integers(4)]
+    return random.integers(-4, 5, (pod.devices, *shape)).astype(dtype), axis
+
+
+def check(torus, name, inputs, groups, reference, **attributes):
+    """`reference` maps a group's inputs, in rank order, to its outputs."""
+    outputs = {}
+    for group in groups:
+        members = group[group >= 0]
+        outputs |= zip(members, reference(inputs[members].astype(np.float64)), strict=True)
+    expected = np.stack([outputs[device] for device in range(len(inputs))])
+    actual = torus.run(name, inputs, expected.shape[1:], groups=groups, **attributes)
+    assert actual.dtype == inputs.dtype
+    np.testing.assert_array_equal(actual.astype(np.float64), expected)
+
+
+def cases(torus, divisible):
+    for seed in range(10):
+        random = np.random.default_rng([seed, torus.pod.devices])
+        groups = random_groups(random, torus.pod)
+        yield groups, *random_inputs(random, torus.pod, groups.shape[1] if divisible else 1)
+
+
+@pytest.mark.parametrize(("combiner", "reduce"), [("add", np.sum), ("maximum", np.max)])
+def test_all_reduce(torus, combiner, reduce):
+    for groups, inputs, _ in cases(torus, divisible=False):
+        check(
+            torus,
+            "all_reduce",
+            inputs,
+            groups,
+            lambda x: [reduce(x, 0)] * len(x),
+            combiner=combiner,
+        )
+
+
+def test_reduce_scatter(torus):
+    def reference(x, axis):
+        return np.split(x.sum(0), len(x), axis)
+
+    for groups, inputs, axis in cases(torus, divisible=True):
+        expected = functools.partial(reference, axis=axis)
+        check(torus, "reduce_scatter", inputs, groups, expected, combiner="add", axes=(axis,))
+
+
+def test_all_gather(torus):
+    def reference(x, axis):
+        return [np.concatenate(x, axis)] * len(x)
+
+    for groups, inputs, axis in cases(torus, divisible=False):
+        expected = functools.partial(reference, axis=axis)
+        check(torus, "all_gather", inputs, groups, expected, axes=(axis,))
+
+
+def test_all_to_all(torus):
+    def reference(x, axis):
+        sent = [np.split(each, len(x), axis) for each in x]
+        return [np.concatenate(received, 0) for received in zip(*sent, strict=True)]
+
+    for groups, inputs, axis in cases(torus, divisible=True):
+        expected = functools.partial(reference, axis=axis)
+        check(
+            torus, "all_to_all", inputs, groups, expected, split_dimension=axis, concat_dimension=0
+        )
+
+
+def test_collective_permute(torus):
+    random = np.random.default_rng(0)
+    for _, inputs, _ in cases(torus, divisible=False):
+        pairs = np.stack([random.permutation(len(inputs)) for _ in range(2)], 1)[1:]
+        expected = np.zeros_like(inputs)
+        expected[pairs[:, 1]] = inputs[pairs[:, 0]]
+        actual = torus.run(
+            "collective_permute", inputs, inputs.shape[1:], source_target_pairs=pairs
+        )
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,)])
+def test_groups_of_different_sizes_and_tiny_payloads(torus, shape):
+    count = torus.pod.devices
+    groups = np.array([[*range(2, count)], [1, 0, *[-1] * (count - 4)]])
+    inputs = np.random.default_rng(0).integers(9, size=(count, *shape))
+    check(torus, "all_reduce", inputs, groups, lambda x: [x.sum(0)] * len(x), combiner="add")
+
+
+def test_replicas_get_the_same_bits_wherever_their_groups_lie(torus):
+    for groups, inputs, _ in cases(torus, divisible=False):
+        values = np.empty(inputs.shape, np.float32)
+        values[groups] = np.random.default_rng(0).normal(size=(groups.shape[1], *inputs.shape[1:]))
+        totals = torus.run("all_reduce", values, values.shape[1:], groups=groups, combiner="add")
+        assert len({total.tobytes() for total in totals}) == 1
+
+
+def test_a_plan_does_not_grow_with_the_number_of_chips():
+    def size(name):
+        pod = parse_slice(name)
+        plan = plan_collective("all_reduce", pod, np.arange(pod.devices)[None], 1 << 30)
+        return sum(map(len, plan.streams))
+
+    assert size("v5p-128") == size("v5p-17920")
+
+
+def test_only_groups_that_go_all_round_are_rings():
+    def axes(name, groups):
+        plan = plan_collective("all_gather", parse_slice(name), np.array(groups), 1)
+        return [(axis.length, axis.is_ring, axis.physical) for axis in plan.axes]
+
+    assert axes("v5e:8x1+wrap", [[0, 2, 4, 6], [1, 3, 5, 7]]) == [(4, True, 1)]
+    assert axes("v5e:8x1+wrap", [[0, 1, 2, 3], [7, 6, 5, 4]]) == [(4, False, 1)]
+    assert axes("v5e:2x4", [[*range(8)]]) == [(2, False, 1), (4, False, 2)]
+    assert axes("v5e:2x2", [[0, 3], [1, 2]]) == [(2, False, None)]

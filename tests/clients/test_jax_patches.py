@@ -1,0 +1,43 @@
+"""Each patch to JAX. These fail when a new JAX moves what is patched."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from helpers import make_mesh, normal, put
+
+ODD_ARRAYS = {
+    "reversed": normal(16, 6)[::-1],
+    "flipped": normal(16, 6)[:, ::-1],
+    "broadcast": np.broadcast_to(normal(6), (16, 6)),
+    "transposed": normal(6, 16).T,
+    "stepped": normal(32, 12)[::2, ::2],
+}
+
+
+@pytest.mark.parametrize("name", ODD_ARRAYS)
+def test_numpy_arrays_of_any_strides_are_accepted(pod, name):
+    x, mesh = ODD_ARRAYS[name], make_mesh(a=8)
+    rows = jax.NamedSharding(mesh, jax.P("a"))
+    results = [jax.device_put(x), jnp.asarray(x), put(x, mesh), put(x, mesh, "a"), jnp.ones(1) * x]
+    results.append(jax.make_array_from_callback(x.shape, rows, lambda index: x[index]))
+    results.append(jax.make_array_from_process_local_data(rows, x))
+    for function in (jax.jit(lambda x: x * 1), jax.jit(lambda x: x * 1, in_shardings=rows)):
+        compiled = function.lower(x).compile()
+        # JAX takes another path once it has seen a call like this one.
+        results += [call(y) for call in (function, compiled) for y in (x.copy(), x.copy(), x)]
+    for result in results:
+        np.testing.assert_array_equal(result, x)
+
+
+def test_memory_stats(pod):
+    stats = jax.devices()[0].memory_stats()
+    assert stats["bytes_limit"] == 16 * 2**30
+    assert stats["peak_bytes_in_use"] >= stats["bytes_in_use"]
+    assert jax.devices("cpu")[0].memory_stats() is None
+
+
+def test_distributed_start_does_nothing(pod):
+    jax.distributed.initialize("127.0.0.1:1", num_processes=4, process_id=2)
+    assert (jax.process_count(), jax.device_count()) == (1, 8)

@@ -1,0 +1,56 @@
+"""Pods take seconds to start, so tests share them, and attach the one that they ask for."""
+
+import contextlib
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import jax
+import pytest
+
+import podsim
+
+jax.config.update("jax_num_cpu_devices", 8)  # For references that need a mesh.
+
+
+@pytest.fixture(scope="session")
+def pods():
+    running = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(name, **options):
+            if name not in running:
+                running[name] = stack.enter_context(podsim.launch(name, **options))
+            return running[name]
+
+        yield get
+
+
+@pytest.fixture
+def pod(pods):
+    return pods("v5e-8+wrap").attach()
+
+
+@pytest.fixture(scope="session")
+def small_chip(tmp_path_factory):
+    path = tmp_path_factory.mktemp("chip") / "small.toml"
+    path.write_text("hbm_gib = 0.125\nvmem_mib = 0.25\n")
+    return path
+
+
+@pytest.fixture
+def small_pod(pods, small_chip):
+    """Four chips without wraparound, of two devices that have 64 MiB of HBM and 256 KiB of VMEM."""
+    return pods("v3-8", chip=small_chip).attach()
+
+
+@pytest.fixture
+def highest():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,197 @@
+"""A pod keeps to this machine and to its owner, and leaves nothing behind."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import jax
+import numpy as np
+import psutil
+import pytest
+
+from helpers import PODSIM, chip_process, eventually, is_alive, make_mesh, put, write_script
+from pod_proto import (
+    channels,
+    chip_pb2,
+    chip_pb2_grpc,
+    ifrt_pb2,
+    ifrt_pb2_grpc,
+    pod_pb2,
+    pod_pb2_grpc,
+)
+
+LOOPBACK = re.compile(r"(::ffff:)?127\.\d+\.\d+\.\d+|::1")
+
+
+def listening(process):
+    return [link.laddr for link in process.net_connections() if link.status == psutil.CONN_LISTEN]
+
+
+def refusal(call):
+    with pytest.raises(grpc.RpcError) as error:
+        call()
+    return error.value.code()
+
+
+@pytest.mark.parametrize("metadata", [(), channels.credentials("wrong")], ids=["none", "wrong"])
+def test_the_pod_api_and_chips_need_the_token(pod, metadata):
+    options, denied = {"metadata": metadata, "timeout": 10}, grpc.StatusCode.UNAUTHENTICATED
+    with grpc.insecure_channel(pod.address, channels.OPTIONS) as channel:
+        api = pod_pb2_grpc.PodStub(channel)
+        assert refusal(lambda: api.GetStatus(pod_pb2.StatusRequest(), **options)) == denied
+        assert refusal(lambda: api.GetMemory(pod_pb2.MemoryRequest(), **options)) == denied
+
+    # Besides the chip's server, its process has Ray's, which has a token of its own.
+    control, link = set(), set()
+    for address in listening(chip_process(pod, 0)):
+        with grpc.insecure_channel(f"127.0.0.1:{address.port}", channels.OPTIONS) as channel:
+            probe = iter([chip_pb2.Command(probe={})])
+            control.add(
+                refusal(lambda: next(chip_pb2_grpc.ChipStub(channel).Control(probe, **options)))
+            )
+            link.add(
+                refusal(lambda: channel.stream_unary("/podsim.Link/Carry")(iter([]), **options))
+            )
+    assert denied in control & link
+
+
+def test_the_backend_needs_the_token_or_a_live_session(pod):
+    with grpc.insecure_channel(pod.address, channels.OPTIONS) as channel:
+        backend = ifrt_pb2_grpc.GrpcIfrtServiceStub(channel)
+        assert backend.GetVersion(ifrt_pb2.VersionRange()).version.protocol == 25
+
+        def start_session(token):
+            header = ifrt_pb2.SessionHeader(attributes={"entries": {"token": {"text": token}}})
+            metadata = [("ifrt-proxy-grpc-ifrt-session-metadata-bin", header.SerializeToString())]
+            (reply,) = backend.IfrtSession(iter([ifrt_pb2.Request(init={})]), metadata=metadata)
+            return reply
+
+        refused = start_session(b"wrong")
+        assert (refused.header.status.code, refused.HasField("init")) == (16, False)
+        ended = start_session(pod._controller.token.encode()).init.session
+        assert ended > 2**32  # Random, not counted.
+
+        name = ifrt_pb2.HostBufferName(session=ended, handle=1)
+        header = [("ifrt-proxy-grpc-host-buffer-store-metadata-bin", name.SerializeToString())]
+        for call in (
+            lambda: backend.HostBufferStore(iter([]), metadata=header),
+            lambda: next(backend.HostBufferLookup(name)),
+            lambda: backend.HostBufferDelete(name),
+        ):
+            assert refusal(call) == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_jax_with_a_wrong_token_is_told_so(pod):
+    environment = os.environ | {"PODSIM_ADDRESS": pod.address, "PODSIM_TOKEN": "wrong"}
+    command = [sys.executable, "-c", "import jax; jax.devices()"]
+    assert (
+        "refused the token"
+        in subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    )
+
+
+def test_only_the_owner_can_read_the_token(pod):
+    folder = pod._controller.folder
+    assert stat.S_IMODE((folder / "token").stat().st_mode) == 0o600
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    for process in psutil.Process(pod._controller.process.pid).children(recursive=True):
+        assert pod._controller.token not in " ".join(process.cmdline())
+
+
+def test_a_pod_listens_on_loopback_only(pod):
+    family = psutil.Process(pod._controller.process.pid).children(recursive=True)
+    addresses = [address.ip for process in family for address in listening(process)]
+    assert len(addresses) > 8
+    assert all(map(LOOPBACK.fullmatch, addresses)), addresses
+
+
+def test_two_pods_at_once(pod, small_pod):
+    assert pod.address != small_pod.address
+    for each, kind in ((pod, "TPU v5 lite"), (small_pod, "TPU v3")):
+        each.attach()
+        assert jax.devices()[0].device_kind == kind
+        assert float(put(np.ones(8, np.float32), make_mesh(a=8), "a").sum()) == 8
+
+
+def loopback_namespace():
+    """A command prefix under which nothing can leave the machine, if one can be made here."""
+    inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    for unshare in (["unshare", "-n"], ["unshare", "-rn"]) if shutil.which("unshare") else ():
+        if subprocess.run([*unshare, *inside, "true"], capture_output=True).returncode == 0:
+            return [*unshare, *inside]
+    return None
+
+
+def test_a_pod_contacts_nothing_beyond_loopback(tmp_path):
+    namespace = loopback_namespace()
+    if not (namespace and shutil.which("strace")) and not os.environ.get("CI"):
+        pytest.skip("needs strace, ip and the right to make a network namespace")
+    script = write_script(
+        tmp_path,
+        """
+        import time, jax
+        jax.distributed.initialize()
+        print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jax.numpy.ones(2)))
+        time.sleep(5)  # Ray's helpers start their own business a little later.
+        """,
+    )
+    calls = "trace=connect,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", tmp_path / "calls"]
+    command = [*namespace, *strace, *PODSIM, "run", "--slice", "v5e:2x1", script]
+    assert subprocess.check_output(command, text=True) == "[2. 2.]\n"
+    pattern = r'port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
+    targets = set(re.findall(pattern, (tmp_path / "calls").read_text()))
+    assert targets
+    # A question to a name server on loopback would be passed on.
+    assert [(port, ip) for port, ip in targets if port == "53" or not LOOPBACK.fullmatch(ip)] == []
+
+
+def kill_member(family, module):
+    next(process for process in family if module in process.cmdline()).kill()
+
+
+ENDINGS = {
+    "exit": (lambda command, family: command.stdin.close(), 0),
+    "Ctrl-C": (lambda command, family: os.killpg(command.pid, signal.SIGINT), 130),
+    "SIGTERM": (lambda command, family: command.terminate(), 143),
+    "SIGKILL": (lambda command, family: command.kill(), -9),
+    "controller killed": (lambda command, family: kill_member(family, "pod_controller.main"), None),
+    "its parent killed": (lambda command, family: kill_member(family, "pod_controller"), None),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_nothing_is_left_behind(tmp_path, ending):
+    script = write_script(
+        tmp_path, "import sys, jax; print(jax.numpy.ones(2).sum(), flush=True); sys.stdin.read()"
+    )
+    shared_memory = set(Path("/dev/shm").glob("*"))
+    arguments = [*PODSIM, "run", "--slice", "v5e-1", script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(arguments, start_new_session=True, **pipes) as command:
+        assert command.stdout.readline() == b"2.0\n"
+        family = psutil.Process(command.pid).children(recursive=True)
+        (folder,) = {
+            Path(each.cmdline()[-1]) for each in family if "pod_controller.main" in each.cmdline()
+        }
+        end, status = ENDINGS[ending]
+        if status is None:  # The script goes on until it next uses the pod.
+            family = [each for each in family if script not in each.cmdline()]
+        assert len(family) > 5
+        assert folder.exists()
+        end(command, family)
+        try:
+            eventually(lambda: not any(map(is_alive, family)) and not folder.exists(), seconds=10)
+        finally:
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+    assert status in (command.returncode, None)
+    assert set(Path("/dev/shm").glob("*")) <= shared_memory

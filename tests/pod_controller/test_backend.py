@@ -1,0 +1,116 @@
+"""JAX's everyday operations on arrays that live on a pod."""
+
+import gc
+import itertools
+from concurrent import futures
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from chip_worker import dtypes
+from helpers import assert_close, eventually, make_mesh, normal, put
+
+pytestmark = pytest.mark.usefixtures("pod")
+
+
+def test_devices_look_like_a_tpus():
+    device = jax.devices()[5]
+    assert (jax.default_backend(), jax.device_count()) == ("tpu", 8)
+    assert (device.device_kind, device.coords, device.core_on_chip) == ("TPU v5 lite", [1, 2, 0], 0)
+    assert jax.make_mesh((2, 4), ("a", "b")).size == 8
+
+
+def test_two_devices_share_a_chip(small_pod):
+    places = [(device.coords, device.core_on_chip) for device in jax.devices()[:3]]
+    assert places == [([0, 0, 0], 0), ([0, 0, 0], 1), ([1, 0, 0], 0)]
+
+
+def test_eager_ops():
+    x = jnp.arange(12.0).reshape(3, 4)
+    assert (x[1:, ::2] * 2 + 1).tolist() == [[9, 13], [17, 21]]
+    assert x[x > 9].tolist() == [10, 11]
+    assert jax.pmap(lambda x: lax.psum(x, "i"), "i")(jnp.arange(8)).tolist() == [28] * 8
+
+
+@pytest.mark.parametrize("name", dtypes.BY_NAME)
+def test_every_type_makes_the_round_trip(x64, name):
+    x = (np.arange(48).reshape(8, 6) % 2 + (name == "float8_e8m0fnu")).astype(jnp.dtype(name))
+    assert_close(put(x, make_mesh(a=8), "a").T, x.T, 0)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (700, 1000)])
+def test_arrays_of_any_size_make_the_round_trip(shape):
+    x = np.asarray(normal(*shape))
+    assert_close(jax.device_put(x), x, 0)
+    assert_close(jax.device_put(jax.device_put(x.T), jax.devices()[7]), x.T, 0)
+
+
+def test_device_put_between_shardings():
+    x, grid, few = normal(8, 16), make_mesh(a=4, b=2), make_mesh(a=2)
+    backwards = jax.sharding.Mesh(jax.devices()[::-1], "a")
+    specs = [(grid, "a", "b"), (grid, None, "a"), (grid,), (few, "a"), (backwards, "a")]
+    targets = [jax.NamedSharding(mesh, jax.P(*spec)) for mesh, *spec in specs]
+    for source, target in itertools.permutations(targets, 2):
+        moved = jax.device_put(jax.device_put(x, source), target)
+        assert moved.sharding == target
+        for shard in moved.addressable_shards:
+            np.testing.assert_array_equal(shard.data, x[shard.index])
+    assert_close(put(jax.device_put(x, jax.devices("cpu")[0]), grid, "a"), x, 0)
+    assert_close(jax.device_put(put(x, grid, "a"), jax.devices("cpu")[0]), x, 0)
+
+
+def test_a_donated_array_is_gone_and_its_copy_is_not():
+    x = put(normal(8, 4), make_mesh(a=8), "a")
+    copy = jax.device_put(x, x.sharding, may_alias=False)
+    doubled = jax.jit(lambda x: 2 * x, donate_argnums=0)(x)
+    assert x.is_deleted()
+    with pytest.raises(RuntimeError, match="deleted"):
+        np.asarray(x)
+    assert_close(doubled, 2 * np.asarray(copy), 0)
+
+
+def test_a_shard_outlives_its_array():
+    x = put(normal(8, 4), make_mesh(a=8), "a")
+    shard = x.addressable_shards[3].data
+    del x
+    assert_close(shard + 0, normal(8, 4)[3:4], 0)
+
+
+def test_chips_let_go_of_what_the_client_drops(pod):
+    def held():
+        gc.collect()
+        jax.devices()[0].memory_stats()  # It sends the deletions that JAX was batching.
+        return sum(chip.buffers + chip.programs for chip in pod._client.status().chips)
+
+    jax.clear_caches()
+    before = held()
+    x = put(normal(8, 4), make_mesh(a=8), "a")
+    for number in range(5):
+        x = jax.jit(lambda x, number=number: x + number)(x)
+    assert x.block_until_ready().shape == (8, 4)
+    assert held() > before
+    del x
+    jax.clear_caches()
+    eventually(lambda: held() <= before)
+
+
+def test_other_requests_are_answered_while_a_program_runs():
+    ready = jax.device_put(normal(4))
+    long = jax.jit(lambda x: lax.fori_loop(0, 150_000, lambda _, y: jnp.cos(y), x))(ready)
+    assert_close(ready, normal(4), 0)
+    assert_close(jax.device_put(normal(5)).block_until_ready(), normal(5), 0)
+    assert float(jax.device_put(1.5, jax.devices()[1]) * 7) == 10.5  # Compiled and run meanwhile.
+    assert jax.devices()[0].memory_stats()["bytes_in_use"] > 0
+    assert not long.is_ready()
+    np.testing.assert_allclose(long, 0.739085, rtol=1e-5)
+
+
+def test_threads_can_share_the_pod():
+    def total(count):
+        return float(put(np.full((8, 3), count, np.float32), make_mesh(a=8), "a").sum())
+
+    with futures.ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(total, range(12))) == [24 * count for count in range(12)]

@@ -1,0 +1,114 @@
+"""The compiler's use of XLA. These fail when a new JAX changes what it relies on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend import sharding
+from jax.extend.mlir import ir
+from jax.interpreters.mlir import make_ir_context
+from jax.sharding import AbstractMesh, AxisType
+
+from chip_worker import encoding
+from chip_worker.errors import PodError
+from chip_worker.hardware import parse_slice
+from pod_controller.compiler import pipeline
+from pod_controller.compiler.frontend import importer, partition, sources
+from pod_proto.compiler_pb2 import CompileRequest
+
+
+def compile_sharded(function, shape, *spec, **sizes):
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
+    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+    module = jax.export.export(jax.jit(function), platforms=["tpu"])(x).mlir_module_serialized
+    pod = parse_slice("v5p-512").to_json()
+    request = CompileRequest(module=module, slice=pod, devices=range(mesh.size), use_shardy=True)
+    return pipeline.compile_program(request)
+
+
+def test_xla_still_partitions_with_the_passes_that_we_name():
+    compiled = compile_sharded(lambda x: x.T @ x, (4096, 64), "a", a=256)
+    program = encoding.decode(compiled.program)
+    assert str(program.parameters[0]) == "bfloat16[16,64]"
+    (total,) = [op for op in program.ops if op.name == "all_reduce"]
+    assert total["groups"].tolist() == [list(range(256))]
+    tiles = sharding.get_hlo_sharding_from_serialized_proto(compiled.parameters[0].op_sharding)
+    assert list(tiles.tile_assignment_dimensions()) == [256, 1]
+
+
+def test_a_renamed_hook_is_reported(monkeypatch):
+    monkeypatch.setitem(partition._FLAGS, "xla_enable_hlo_passes_only", ",".join(partition._PASSES))
+    with pytest.raises(PodError, match="never ran podsim's hook"):
+        compile_sharded(jnp.negative, (8,), a=1)
+
+
+def test_grouped_convolution_gradients_get_a_warning_where_xla_is_wrong():
+    def gradient(x):
+        def loss(kernel):
+            return jax.lax.conv_general_dilated(
+                x, kernel, (1,), "SAME", feature_group_count=2
+            ).sum()
+
+        return jax.grad(loss)(jnp.ones((4, 2, 3), x.dtype))
+
+    warnings = compile_sharded(gradient, (8, 4, 5), "a", a=4, b=2).warnings
+    assert len(warnings) == (jax.__version_info__ < (0, 12))
+    assert all(__file__ in warning for warning in warnings)
+
+
+def import_text(text, partitions=1):
+    with make_ir_context():
+        return importer.import_module(ir.Module.parse(text), partitions)
+
+
+@pytest.mark.parametrize(
+    ("axes", "groups"),
+    [
+        ('name = "b"', [[0, 1], [2, 3], [4, 5], [6, 7]]),
+        ('name = "b">, #stablehlo.axis_ref<name = "a"', [[0, 2, 4, 6, 1, 3, 5, 7]]),
+        ('name = "a", sub_axis_info = (1)2', [[0, 4], [1, 5], [2, 6], [3, 7]]),
+        ('name = "a", sub_axis_info = (2)2', [[0, 2], [1, 3], [4, 6], [5, 7]]),
+    ],
+)
+def test_replica_groups_given_as_mesh_axes(axes, groups):
+    main = import_text(
+        f"""
+        sdy.mesh @mesh = <["a"=4, "b"=2]>
+        func.func @main(%x: tensor<1xf32>) -> tensor<{len(groups[0])}xf32> {{
+          %y = "stablehlo.all_gather"(%x) <{{
+            all_gather_dim = 0 : i64, use_global_device_ids,
+            channel_handle = #stablehlo.channel_handle<handle = 1, type = 0>,
+            replica_groups = #stablehlo.replica_group_mesh_axes<
+              mesh = @mesh, axes = [#stablehlo.axis_ref<{axes}>]>
+          }}> : (tensor<1xf32>) -> tensor<{len(groups[0])}xf32>
+          return %y : tensor<{len(groups[0])}xf32>
+        }}""",
+        partitions=8,
+    )
+    assert main.ops[0]["groups"].tolist() == groups
+
+
+@pytest.mark.parametrize(
+    ("literal", "kind", "expected"),
+    [
+        ("[1.5, 0xFF80, -0.0]", "3xbf16", [1.5, -np.inf, -0.0]),
+        ("[[-8], [7]]", "2x1xi4", [[-8], [7]]),
+        ("[true, false]", "2xi1", [True, False]),
+        ("[(1.0, -2.0), (0x7F800000, 0.0)]", "2xcomplex<f32>", [1 - 2j, np.inf]),
+        ("3", "1000xui8", 3),
+    ],
+)
+def test_constants(literal, kind, expected):
+    main = import_text(
+        f"""func.func @main() -> tensor<{kind}> {{
+          %x = stablehlo.constant dense<{literal}> : tensor<{kind}>
+          return %x : tensor<{kind}>
+        }}"""
+    )
+    assert encoding.decode(encoding.encode(main)).ops[0]["value"].tolist() == expected
+
+
+def test_the_users_line_may_be_in_an_installed_package():
+    frames = '"/env/site-packages/flax/linear.py":9:1 at "/env/site-packages/mine/model.py":5:2'
+    assert sources.user_line(frames) == "/env/site-packages/mine/model.py:5"
+    assert sources.user_line(f'{frames} at "/home/train.py":3:1') == "/home/train.py:3"

@@ -1,0 +1,119 @@
+"""What several test files share."""
+
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+ROOT = Path(__file__).parents[2]
+PODSIM = [sys.executable, "-m", "podsim"]
+
+
+def make_mesh(platform="tpu", **sizes):
+    count = int(np.prod(list(sizes.values())))
+    devices = np.array(jax.devices(platform)[:count]).reshape(*sizes.values())
+    return Mesh(devices, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def put(x, mesh, *spec):
+    return jax.device_put(x, NamedSharding(mesh, jax.P(*spec)))
+
+
+def per_device(function, mesh, out=None):
+    """`function` of each device's rows, under `shard_map` over the whole mesh."""
+    rows = jax.P(mesh.axis_names)
+    out = rows if out is None else out
+    return jax.jit(
+        jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=out, check_vma=False)
+    )
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+
+
+def run_on(platform, function, *arguments):
+    device = jax.devices(platform)[0]
+    with jax.default_device(device):
+        results = jax.jit(function)(*jax.device_put(arguments, device))
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(results))
+    return jax.tree.map(np.asarray, results)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Shapes and types must match. Integers must be equal, and the rest close."""
+
+    def compare(ours, theirs):
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if jax.numpy.issubdtype(ours.dtype, jax.numpy.inexact):
+            wide = np.complex128 if ours.dtype.kind == "c" else np.float64
+            np.testing.assert_allclose(ours.astype(wide), theirs.astype(wide), tolerance, tolerance)
+        else:
+            assert ours.tolist() == theirs.tolist()
+
+    jax.tree.map(compare, actual, expected)
+
+
+def assert_matches_cpu(function, *arguments, tolerance=1e-5):
+    assert_close(
+        run_on("tpu", function, *arguments), run_on("cpu", function, *arguments), tolerance
+    )
+
+
+def program_text(function, *arguments):
+    return function.lower(*arguments).compile().as_text()
+
+
+def link_bytes(pod):
+    """Bytes sent so far, by (chip, neighbour)."""
+    chips = pod._client.status().chips
+    return {(chip.chip, link.neighbour): link.bytes_sent for chip in chips for link in chip.links}
+
+
+def traffic_of(pod, work):
+    before = link_bytes(pod)
+    jax.block_until_ready(work())
+    return {link: sent - before[link] for link, sent in link_bytes(pod).items()}
+
+
+def chip_process(pod, chip):
+    return psutil.Process(pod._client.status().chips[chip].process_id)
+
+
+def pod_process(pod, module):
+    family = psutil.Process(pod._controller.process.pid).children(recursive=True)
+    (process,) = [each for each in family if is_alive(each) and module in each.cmdline()]
+    return process
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+
+
+def write_script(folder, text, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text))
+    return str(path)
+
+
+def podsim_command(*arguments, **options):
+    return subprocess.run(
+        [*PODSIM, *map(str, arguments)], capture_output=True, text=True, **options
+    )
