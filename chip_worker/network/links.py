@@ -110,4 +110,4 @@ class Router:
             self.mailboxes[label.receiver].deliver(label, piece, offset, total)
         else:
             self.links[self._next_hop(label.receiver)].send(frame[: _HEADER.size], piece)
-        return _HEADER.size + size + -size % _ALIGNMENT
+        return _HEADER.size + len(piece) + -len(piece) % _ALIGNMENT

@@ -96,6 +96,6 @@ class Watchdog:
             Code.DEADLINE_EXCEEDED,
             f"Device {missing} ({chip}) never joined the {waits[waiter].description}: it {doing}, "
             f"and device {waiter} has waited {waited:.0f} s. Every device of a group must reach "
-            "the same collectives in the same order, so look for a branch or loop that depends on the "
-            "device. If it is only slow, set PODSIM_STALL_SECONDS to wait longer.",
+            "the same collectives in the same order, so look for a branch or loop that depends on "
+            "the device. If it is only slow, set PODSIM_STALL_SECONDS to wait longer.",
         )

@@ -27,8 +27,9 @@ INTEGERS = [
 ]
 NARROW_FLOATS = ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 
-UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil cos cosh digamma erf erf_inv erfc exp exp2
-expm1 floor is_finite lgamma log log1p logistic neg round rsqrt sign sin sinh sqrt square tan tanh"""
+UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil cos cosh digamma erf erf_inv erfc exp
+exp2 expm1 floor is_finite lgamma log log1p logistic neg round rsqrt sign sin sinh sqrt square tan
+tanh"""
 BINARY = "add atan2 div eq ge gt le lt max min mul ne nextafter pow rem sub"
 
 

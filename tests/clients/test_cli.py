@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -90,14 +91,9 @@ def test_the_demo_learns_and_repeats_exactly(pod, tmp_path):
     demo = [sys.executable, ROOT / "examples/train_gpt.py", "--steps=12", f"--data={tmp_path}/text"]
     environment = os.environ | {"PODSIM_ADDRESS": pod.address}
     outputs = [subprocess.check_output(demo, env=environment, text=True) for _ in range(2)]
-    lines = [
-        [line.split("  ")[:2] if "loss" in line else line for line in out.splitlines()]
-        for out in outputs
-    ]
-    losses = [
-        [line.split("loss ")[1][:5] for line in out.splitlines() if "loss" in line]
-        for out in outputs
-    ]
-    assert "8 x TPU v5 lite, as fsdp=4 by tensor=2" in lines[0]
-    assert float(losses[0][-1]) < 0.8 * float(losses[0][0])
-    assert (losses[0], lines[0][-1]) == (losses[1], lines[1][-1])
+    first, second = (re.sub(r" +\d+ s wall-clock", "", output) for output in outputs)
+    losses = re.findall(r"loss (.*)", first)
+    assert "8 x TPU v5 lite, as fsdp=4 by tensor=2" in first
+    assert "sample: " in first
+    assert float(losses[-1]) < 0.8 * float(losses[0])
+    assert first == second

@@ -48,18 +48,18 @@ def test_the_pod_api_and_chips_need_the_token(pod, metadata):
         assert refusal(lambda: api.GetStatus(pod_pb2.StatusRequest(), **options)) == denied
         assert refusal(lambda: api.GetMemory(pod_pb2.MemoryRequest(), **options)) == denied
 
-    # Besides the chip's server, its process has Ray's, which has a token of its own.
-    control, link = set(), set()
-    for address in listening(chip_process(pod, 0)):
-        with grpc.insecure_channel(f"127.0.0.1:{address.port}", channels.OPTIONS) as channel:
-            probe = iter([chip_pb2.Command(probe={})])
-            control.add(
-                refusal(lambda: next(chip_pb2_grpc.ChipStub(channel).Control(probe, **options)))
+    def answers(port):
+        with grpc.insecure_channel(f"127.0.0.1:{port}", channels.OPTIONS) as channel:
+            control = chip_pb2_grpc.ChipStub(channel).Control
+            carry = channel.stream_unary("/podsim.Link/Carry")
+            return (
+                refusal(lambda: next(control(iter([chip_pb2.Command(probe={})]), **options))),
+                refusal(lambda: carry(iter([]), **options)),
             )
-            link.add(
-                refusal(lambda: channel.stream_unary("/podsim.Link/Carry")(iter([]), **options))
-            )
-    assert denied in control & link
+
+    # The other port of a chip's process is Ray's, which has neither method.
+    ports = [address.port for address in listening(chip_process(pod, 0))]
+    assert (denied, denied) in map(answers, ports)
 
 
 def test_the_backend_needs_the_token_or_a_live_session(pod):
