@@ -1,9 +1,6 @@
 """Pods take seconds to start, so tests share them, and attach the one that they ask for."""
 
 import contextlib
-import os
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import jax
 import pytest

@@ -1,19 +1,16 @@
 """Makes a pod JAX's `tpu` backend, and undoes that."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from podsim import _environment
+import jax
+from jax.extend import backend
 
-_environment.prepare()  # jaxlib reads its log level once, when it is first imported.
-
-import jax  # noqa: E402
-from jax.extend import backend  # noqa: E402
-
-from podsim import _folders, _jax_patches  # noqa: E402
-from podsim._client import Client  # noqa: E402
-from podsim._errors import PodsimError  # noqa: E402
+from podsim import _environment, _folders, _jax_patches
+from podsim._client import Client
+from podsim._errors import PodsimError
 
 _CONNECT_SECONDS = 10
 
@@ -30,6 +27,7 @@ _attached: _Attachment | None = None
 def register_unless_attached(address: str) -> None:
     """For the plugin, which JAX calls just before it first starts its backends."""
     if not _attached:
+        _environment.prepare()
         _register(lambda: Client(address, _folders.find_token(address)))
 
 
@@ -39,17 +37,26 @@ def attach(client: Client) -> None:
         return
     earlier = _attached.earlier_platforms if _attached else jax.config.values["jax_platforms"]
     _attached = _Attachment(client, earlier)
-    backend.clear_backends()
+    _environment.prepare()
+    with _jax_patches.disconnecting():
+        backend.clear_backends()
     _register(lambda: client)
     jax.config.update("jax_platforms", _environment.PLATFORMS)
     jax.devices()  # So that a failure to connect shows here.
 
 
-def detach(client: Client) -> None:
+@contextlib.contextmanager
+def detached(client: Client) -> Iterator[None]:
+    """For the time in which a pod ends. JAX may still hold arrays on it, attached or not."""
+    with _jax_patches.disconnecting():
+        if _attached and _attached.client is client:
+            _detach(_attached)
+        yield
+
+
+def _detach(attachment: _Attachment) -> None:
     global _attached
-    if not _attached or _attached.client is not client:
-        return
-    jax.config.update("jax_platforms", _attached.earlier_platforms)
+    jax.config.update("jax_platforms", attachment.earlier_platforms)
     _attached = None
     backend.clear_backends()
     backend.register_backend_factory("tpu", _no_pod, fail_quietly=True)

@@ -15,8 +15,9 @@ def prepare(environment: MutableMapping[str, str] = os.environ) -> None:
     # Or the client starts a thread for each shard in flight.
     environment.setdefault("IFRT_PROXY_GRPC_MAX_ONGOING_HOST_BUFFER_STORES", "16")
     environment.setdefault("IFRT_PROXY_GRPC_MAX_ONGOING_HOST_BUFFER_LOOKUPS", "16")
-    # The client logs a stack trace whenever it disconnects.
-    environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # At JAX's default level, the client logs warnings whenever it connects and disconnects.
+    if environment.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":
+        environment["TF_CPP_MIN_LOG_LEVEL"] = "2"
     # gRPC would send even loopback traffic to an HTTP proxy.
     unproxied = environment.get("no_grpc_proxy") or environment.get("no_proxy", "")
     if channels.LOOPBACK not in unproxied.split(","):

@@ -1,15 +1,19 @@
 """Every change that podsim makes to JAX, so that scripts written for a TPU run as they are."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jaxlib import xla_client
+from jaxlib import utils, xla_client
 
 if TYPE_CHECKING:
     from podsim._client import Client
+
+_FATAL = 3
 
 _originals: dict[tuple[Any, str], Any] = {}
 
@@ -33,6 +37,16 @@ def remove() -> None:
     while _originals:
         (owner, name), original = _originals.popitem()
         setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def disconnecting() -> Iterator[None]:
+    """The proxy client logs an error for each thing it holds when a pod ends, even by design."""
+    utils.absl_set_min_log_level(_FATAL)
+    try:
+        yield
+    finally:
+        utils.absl_set_min_log_level(int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1)))
 
 
 def _patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:

@@ -1,6 +1,7 @@
 """`launch`, and the handle that it returns."""
 
 import atexit
+import contextlib
 import os
 import sys
 from typing import Self
@@ -45,10 +46,8 @@ class Pod:
             return
         self._is_closed = True
         atexit.unregister(self.close)
-        try:
-            if attachment := sys.modules.get("podsim._attach"):
-                attachment.detach(self._client)
-        finally:
+        attachment = sys.modules.get("podsim._attach")
+        with attachment.detached(self._client) if attachment else contextlib.nullcontext():
             self._client.close()
             self._controller.stop()
 

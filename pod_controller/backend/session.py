@@ -43,6 +43,8 @@ class Session:
         self._arrays: dict[int, Sequence[Shard] | PodError] = {}
         self._executables: dict[int, Executable] = {}
         self._statuses: dict[int, Outcome] = {}
+        self._tracebacks: list[int] = []  # The client's, which it leaks unless they are released.
+        self._sequence = itertools.count()
         self._handles = itertools.count(1 << 63)  # The client's own count up from 1.
 
     def close(self) -> None:
@@ -53,6 +55,8 @@ class Session:
 
     def handle(self, request: Request) -> None:
         """Calls the method named for the request, which returns a reply, None, or an awaitable."""
+        if request.header.traceback:
+            self._tracebacks.append(request.header.traceback)
         try:
             kind = request.WhichOneof("kind")
             if kind is None:
@@ -73,8 +77,14 @@ class Session:
             self._fail(request, error)
 
     def _succeed(self, request: Request, reply: Any) -> None:
-        field: dict[str, Any] = {str(request.WhichOneof("kind")): reply or {}}
-        self._respond(Response(header=Response.Header(id=request.header.id), **field))
+        kind, header = str(request.WhichOneof("kind")), Response.Header(id=request.header.id)
+        # The client skips these fields in replies about deletions, and would wait at the gap.
+        if kind not in ("check_future", "delete", "destruct"):
+            header.sequence = next(self._sequence)
+            header.released_tracebacks.extend(self._tracebacks)
+            self._tracebacks.clear()
+        field: dict[str, Any] = {kind: reply or {}}
+        self._respond(Response(header=header, **field))
 
     def _fail(self, request: Request, cause: Exception) -> None:
         kind = request.WhichOneof("kind")

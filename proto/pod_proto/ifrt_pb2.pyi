@@ -707,15 +707,19 @@ class Request(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         ID_FIELD_NUMBER: _builtins.int
+        TRACEBACK_FIELD_NUMBER: _builtins.int
         id: _builtins.int
+        traceback: _builtins.int
+        """The client keeps the Python stack of this name until it is released."""
         def __init__(
             self,
             *,
             id: _builtins.int = ...,
+            traceback: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "traceback", b"traceback"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1241,18 +1245,25 @@ class Response(_message.Message):
 
         ID_FIELD_NUMBER: _builtins.int
         STATUS_FIELD_NUMBER: _builtins.int
+        SEQUENCE_FIELD_NUMBER: _builtins.int
+        RELEASED_TRACEBACKS_FIELD_NUMBER: _builtins.int
         id: _builtins.int
+        sequence: _builtins.int
         @_builtins.property
         def status(self) -> Global___Status: ...
+        @_builtins.property
+        def released_tracebacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         def __init__(
             self,
             *,
             id: _builtins.int = ...,
             status: Global___Status | None = ...,
+            sequence: _builtins.int = ...,
+            released_tracebacks: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "status", b"status"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "released_tracebacks", b"released_tracebacks", "sequence", b"sequence", "status", b"status"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

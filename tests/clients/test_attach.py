@@ -15,6 +15,7 @@ def test_attaching_after_jax_has_started_and_closing(tmp_path):
             pod.attach()
             moved = jax.device_put(early, jax.devices()[0]) + 1
             print(moved, moved.device.device_kind)
+            [jax.numpy.ones(size).block_until_ready() for size in range(40)]
         assert jax.distributed.initialize is original
         print(jax.default_backend(), jax.numpy.arange(3) + 2)
         with pytest.raises(podsim.PodsimError, match="closed"):
@@ -24,7 +25,7 @@ def test_attaching_after_jax_has_started_and_closing(tmp_path):
         print(jax.device_count(), jax.numpy.ones(2).sum())
         """,
     )
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, script], env={}, capture_output=True, text=True)
     assert result.stdout == "[1 2 3] TPU v6 lite\ncpu [2 3 4]\n2 2.0\n", result.stderr
     assert result.returncode == 0
     assert all(line.startswith("podsim: ") for line in result.stderr.splitlines()), result.stderr
