@@ -23,6 +23,9 @@ from chip_worker.scratchpad import Scratchpad
 # A result this small that needs no argument is computed once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
 
+# Even an empty loop takes minutes to count this far, so a longer one may as well be endless.
+_MOST_TURNS = 10_000_000
+
 # Takes a list of arguments, which it empties so that dead arrays are freed, and returns results.
 Routine = Callable[[list[Array]], list[Array]]
 
@@ -142,10 +145,11 @@ class Executable:
                 for _ in range(trip_count):
                     state = body(state)
                 return state
+            spins = may_spin and not _ends_soon(op, state)
             while condition(state.copy())[0]:
                 if self._mailbox.is_closed(self._run.number):
                     raise aborted()
-                self._run.spins += may_spin
+                self._run.spins += spins
                 self._run.loop_source = op.source
                 state = body(state)
             return state
@@ -160,6 +164,13 @@ DEVICE_RULES: dict[str, Callable[[Executable, Op], Function]] = {
     "partition_id": Executable._partition_id,
     "while": Executable._while,
 }
+
+
+def _ends_soon(loop: Op, state: list[Array]) -> bool:
+    if "counting" not in loop.attributes:
+        return False
+    counter, bound = (int(state[at]) for at in loop["counting"])
+    return bound - counter <= _MOST_TURNS
 
 
 def _can_fold(op: Op) -> bool:

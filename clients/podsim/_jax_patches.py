@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax._src import pjit
+from jax._src.interpreters import pxla
 from jaxlib import utils, xla_client
 
 if TYPE_CHECKING:
@@ -30,7 +32,11 @@ def skip_distributed_start() -> None:
 def install(client: "Client") -> None:
     skip_distributed_start()
     _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
-    _patch(xla_client, "batched_device_put", _copying_odd_strides)
+    _patch(xla_client, "batched_device_put", _copying_host_arrays)
+    _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
+    _patch(pjit, "_get_fastpath_data", _unless_arguments_are_on_host)
+    # The C++ path of an ahead-of-time executable is chosen before any argument is seen.
+    _patch(pxla.MeshExecutable, "create_cpp_call", lambda original: lambda *arguments: None)
 
 
 def remove() -> None:
@@ -78,21 +84,61 @@ def _memory_stats(client: "Client", original: Callable[[Any], Any]) -> Callable[
     return memory_stats
 
 
-def _copying_odd_strides(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The proxy client refuses reversed and broadcast NumPy arrays, such as `images[:, ::-1]`."""
+def _copying_host_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The proxy client reads a NumPy array some time after the call, when a data loader may have
+    refilled it. It also refuses reversed and broadcast ones, such as `images[:, ::-1]`.
+    """
 
-    def batched_device_put(
-        aval: Any, sharding: Any, shards: Any, *rest: Any, **keywords: Any
-    ) -> Any:
-        # One copy serves all replicas, so that the client still sends it only once.
-        distinct = {id(shard): shard for shard in shards}
-        copies = {key: _with_forward_strides(shard) for key, shard in distinct.items()}
-        return original(aval, sharding, [copies[id(shard)] for shard in shards], *rest, **keywords)
+    def put(aval: Any, sharding: Any, shards: Any, devices: Any, *rest: Any, **options: Any) -> Any:
+        if devices and devices[0].platform == "tpu":
+            # One copy serves all replicas, so that the client still sends it only once.
+            distinct = {id(shard): shard for shard in shards}
+            copies = {key: _own_copy(shard) for key, shard in distinct.items()}
+            shards = [copies[id(shard)] for shard in shards]
+        return original(aval, sharding, shards, devices, *rest, **options)
 
-    return batched_device_put
+    return put
 
 
-def _with_forward_strides(shard: Any) -> Any:
-    if min(getattr(shard, "strides", ()), default=1) > 0:
-        return shard
-    return np.array(shard, order="C")
+def _own_copy(shard: Any) -> Any:
+    return np.array(shard, order="C") if _is_on_host(shard) else shard
+
+
+def _is_on_host(argument: Any) -> bool:
+    if isinstance(argument, jax.Array):
+        return not isinstance(argument, jax.core.Tracer) and _platform(argument) == "cpu"
+    return hasattr(argument, "strides") and not isinstance(argument, np.generic)
+
+
+def _platform(array: Any) -> str:
+    return str(next(iter(array.sharding.device_set)).platform)
+
+
+def _unless_arguments_are_on_host(original: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX's C++ path for a repeated call would send them without the patches here."""
+
+    def fast_path(executable: Any, tree: Any, arguments: Any, *rest: Any, **options: Any) -> Any:
+        if any(map(_is_on_host, arguments)):
+            return None
+        return original(executable, tree, arguments, *rest, **options)
+
+    return fast_path
+
+
+def _crossing_backends(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Neither the CPU client nor the proxy client can copy an array to the other."""
+
+    def copy(arrays: Any, devices: Any, shardings: Any, semantics: Any) -> Any:
+        crosses = [_platform(x) != to[0].platform for x, to in zip(arrays, devices, strict=True)]
+        if not any(crosses):
+            return original(arrays, devices, shardings, semantics)
+        return [
+            jax.device_put(np.asarray(x), sharding)
+            if crossing
+            else original([x], [to], [sharding], [how])[0]
+            for crossing, x, to, sharding, how in zip(
+                crosses, arrays, devices, shardings, semantics, strict=True
+            )
+        ]
+
+    return copy

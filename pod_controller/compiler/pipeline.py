@@ -1,5 +1,6 @@
 """The whole compiler: partition, import, passes and memory plan."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from chip_worker.program import Block, Value
 from pod_controller.compiler import memory, passes
 from pod_controller.compiler.frontend import attributes, importer, partition
 from pod_proto import compiler_pb2
+from pod_proto.compiler_pb2 import Port
 
 
 def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compiled:
@@ -35,6 +37,7 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
         results = _ports(
             main, "res_attrs", main.type.results, imported.results, partitioned.result_shardings
         )
+    _withdraw_useless_donations(parameters, results)
     program = passes.lower(imported, Slice.from_json(request.slice).chip, len(request.devices))
     return compiler_pb2.Compiled(
         name=name,
@@ -48,12 +51,12 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
 
 def _ports(
     main: Any, key: str, types: Any, shards: Sequence[Value], shardings: Sequence[bytes]
-) -> list[compiler_pb2.Port]:
+) -> list[Port]:
     ports = []
     for at, (mlir_type, shard) in enumerate(zip(types, shards, strict=True)):
         marks = main.attributes[key][at] if key in main.attributes else {}
         ports.append(
-            compiler_pb2.Port(
+            Port(
                 whole=encoding.encode_type(attributes.read_type(mlir_type)),
                 shard=encoding.encode_type(shard),
                 op_sharding=shardings[at] if shardings else b"",  # Empty means replicated.
@@ -64,6 +67,18 @@ def _ports(
             )
         )
     return ports
+
+
+def _withdraw_useless_donations(parameters: list[Port], results: list[Port]) -> None:
+    """As with XLA, an argument survives its donation unless a result can take its place."""
+
+    def room(port: Port) -> tuple[int, str]:
+        return encoding.decode_type(port.shard).host_bytes, port.memory_kind
+
+    wanted = collections.Counter(map(room, results))
+    for port in (port for port in parameters if port.donated):
+        port.donated = wanted[room(port)] > 0
+        wanted[room(port)] -= 1
 
 
 def _warnings(program: Block, partitions: int) -> list[str]:

@@ -57,14 +57,20 @@ def require_room_for_chips(pod: Slice) -> None:
 class Ram:
     """Counts what work under way has been promised and may not have touched yet."""
 
-    # Asking the system takes a third of a millisecond, and the reserve covers anything smaller.
+    # Asking the system takes a third of a millisecond, so small requests add up to this first.
     _WORTH_ASKING = 8 << 20
 
     def __init__(self) -> None:
         self.promised = 0
+        self._unchecked = 0
 
     def has_room(self, size: int) -> bool:
-        return size < self._WORTH_ASKING or size + self.promised <= available_bytes()
+        if self._unchecked + size < self._WORTH_ASKING:
+            self._unchecked += size
+            return True
+        fits = size + self.promised <= available_bytes()
+        self._unchecked = 0 if fits else self._unchecked
+        return fits
 
     def refusal(self, size: int, purpose: str) -> PodError:
         advice = "Use smaller arrays, fewer replicas of them, or a machine with more memory."

@@ -140,6 +140,7 @@ MOVES = {
     "broadcast": lambda x: lax.broadcast_in_dim(x, (4, 2, 5, 6), (0, 2, 3)),
     "concatenate": lambda x: jnp.concatenate([x, x[:, :2]], 1),
     "empty": lambda x: (x[:0] * 2, x[:, :0].sum(1), x[0, :, :0] @ x[0, :0], jnp.sort(x[:0])),
+    "uninitialized": lambda x: lax.empty(x.shape, x.dtype).at[:].set(x),
     "iota": lambda x: x + lax.broadcasted_iota(x.dtype, x.shape, 1),
     "pad": lambda x: lax.pad(x, 7.0, [(1, 2, 0), (-2, 1, 1), (3, -4, 2)]),
     "reshape": lambda x: x.transpose(2, 0, 1).reshape(12, 10),

@@ -12,6 +12,7 @@ ODD_ARRAYS = {
     "flipped": normal(16, 6)[:, ::-1],
     "broadcast": np.broadcast_to(normal(6), (16, 6)),
     "transposed": normal(6, 16).T,
+    "packed": np.ones((16, 6), [("value", "f4"), ("flag", "i1")])["value"],
     "stepped": normal(32, 12)[::2, ::2],
 }
 
@@ -29,6 +30,32 @@ def test_numpy_arrays_of_any_strides_are_accepted(pod, name):
         results += [call(y) for call in (function, compiled) for y in (x.copy(), x.copy(), x)]
     for result in results:
         np.testing.assert_array_equal(result, x)
+
+
+def test_a_numpy_buffer_can_be_refilled_at_once(pod):
+    buffer, increment = np.zeros(4096, np.float32), jax.jit(lambda x: x + 0)
+    senders = [jnp.array, jax.device_put, increment, increment.lower(buffer).compile()]
+    for send in (*senders, lambda x: put(x, make_mesh(a=8), "a")):
+        sent = []
+        for number in range(20):
+            buffer[:] = number
+            sent.append(send(buffer))
+        assert [np.unique(np.asarray(x)).tolist() for x in sent] == [[n] for n in range(20)]
+
+
+def test_arrays_cross_between_the_host_and_the_pod(pod):
+    x = normal(8, 8)
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_host = jnp.array(x) * 1
+    for moved in (
+        put(on_host, make_mesh(a=8), "a"),
+        *(jnp.positive(on_host) * 1 for _ in range(3)),
+    ):
+        assert next(iter(moved.devices())).platform == "tpu"
+        np.testing.assert_array_equal(moved, x)
+    with jax.default_device(jax.devices("cpu")[0]):
+        spectrum = jnp.fft.fft(jnp.abs(moved))  # As the error for an unsupported op advises.
+    np.testing.assert_allclose(spectrum, np.fft.fft(abs(x)), atol=1e-5)
 
 
 def test_memory_stats(pod):

@@ -72,6 +72,11 @@ def test_a_donated_array_is_gone_and_its_copy_is_not():
     assert_close(doubled, 2 * np.asarray(copy), 0)
 
 
+def test_a_donation_that_no_result_can_use_leaves_the_array():
+    x = put(np.ones((8, 4), np.float32), make_mesh(a=8), "a")
+    assert [float(jax.jit(jnp.sum, donate_argnums=0)(x)) for _ in range(2)] == [32, 32]
+
+
 def test_a_shard_outlives_its_array():
     x = put(normal(8, 4), make_mesh(a=8), "a")
     shard = x.addressable_shards[3].data

@@ -17,6 +17,7 @@ from jax.errors import JaxRuntimeError
 
 import podsim
 from helpers import chip_process, eventually, is_alive, make_mesh, per_device, pod_process, put
+from pod_controller.runtime import host
 
 
 def assert_usable():
@@ -77,6 +78,12 @@ def test_a_slice_that_the_host_cannot_hold_is_refused():
         podsim.launch("v5e:500x500")
 
 
+def test_many_small_arrays_are_refused_too(monkeypatch):
+    monkeypatch.setattr(host, "available_bytes", lambda: 0)
+    ram = host.Ram()
+    assert not all(ram.has_room(2**20) for _ in range(16))
+
+
 def skips(x):
     return lax.cond(lax.axis_index("a") == 3, lambda: x, lambda: lax.psum(x, "a"))
 
@@ -122,6 +129,19 @@ def test_a_chip_that_computes_for_long_is_waited_for(pod):
         chip.resume()
     assert not result.is_ready()
     assert result.tolist() == [8] * 8
+
+
+def test_a_long_loop_with_a_known_end_is_waited_for(pod):
+    def late(x):
+        turns = jnp.where(lax.axis_index("a") == 0, 100_000, 0)
+        return lax.psum(lax.fori_loop(0, turns, lambda _, y: y / 2 + 1, x), "a")
+
+    result = per_device(late, make_mesh(a=2))(np.zeros(2, np.float32))
+    eventually(lambda: pod._client.status().chips[1].devices[0].HasField("wait"))
+    time.sleep(0.2)
+    device = pod._client.status().chips[0].devices[0]
+    assert (device.run > 0, device.spins) == (True, 0)
+    assert result.tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("kill", "process ended"), ("suspend", "frozen")])

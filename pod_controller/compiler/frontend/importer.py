@@ -82,6 +82,8 @@ class _Builder:
             name = operation.attributes["call_target_name"].value
             if name in _ANNOTATIONS:
                 return operands
+            if name == "AllocateBuffer":  # jnp.empty
+                return self._zero(operation, operands)
             raise unsupported(f"the custom call `{name}`", source)
 
         results = tuple(read_type(result.type, source) for result in operation.results)
@@ -124,7 +126,8 @@ class _Builder:
 
     def _zero(self, operation: Any, operands: list[Any]) -> tuple[Value, ...]:
         value = read_type(operation.results[0].type)
-        return self._emit(Op("constant", (), (value,), {"value": np.zeros((), value.dtype)}))
+        zero = Op("constant", (), (value,), {"value": np.zeros((), value.dtype)})
+        return [self._emit(op) for op in canonicalize(zero, self._partitions)][-1]
 
 
 # Ops that leave no op of their own name behind.

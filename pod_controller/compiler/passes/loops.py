@@ -7,35 +7,40 @@ from pod_controller.compiler.passes import graph
 
 
 def count_trips(block: Block) -> Block:
-    """Gives `trip_count` to loops that count from one constant to another, as `scan` does."""
+    """Marks loops that count up by one to a bound that does not change.
+
+    With a constant start and bound, as in `scan`, they get a `trip_count`. With a bound that is
+    carried along, they get `counting`: the places of the counter and of the bound in their state.
+    """
     producer = graph.producers(block.ops)
-    counts = {op: _trip_count(op, producer) for op in block.ops if op.name == "while"}
-    return graph.with_ops(
-        block,
-        (
-            op if counts.get(op) is None else op.with_attributes(trip_count=counts[op])
-            for op in block.ops
-        ),
-    )
+    ops = (_counted(op, producer) if op.name == "while" else op for op in block.ops)
+    return graph.with_ops(block, ops)
 
 
-def _trip_count(loop: Op, outside: dict[Value, Op]) -> int | None:
+def _counted(loop: Op, outside: dict[Value, Op]) -> Op:
     condition, body = loop.regions
     producer = graph.producers(condition.ops + body.ops)
     test = producer.get(condition.results[0])
     if not test or test.get("comparison_direction") != "LT":
-        return None
+        return loop
     counter, bound = test.operands
     if counter not in condition.parameters:
-        return None
+        return loop
     at = condition.parameters.index(counter)
     advance = producer.get(body.results[at])
     if not advance or advance.name != "add" or advance.operands[0] is not body.parameters[at]:
-        return None
+        return loop
+    if _integer(producer.get(advance.operands[1])) != 1:
+        return loop
     start, stop = _integer(outside.get(loop.operands[at])), _integer(producer.get(bound))
-    if start is None or stop is None or _integer(producer.get(advance.operands[1])) != 1:
-        return None
-    return max(0, stop - start)
+    if bound in condition.parameters:
+        carried = condition.parameters.index(bound)
+        if body.results[carried] is body.parameters[carried]:
+            loop = loop.with_attributes(counting=(at, carried))
+            stop = _integer(outside.get(loop.operands[carried]))
+    if start is None or stop is None:
+        return loop
+    return loop.with_attributes(trip_count=max(0, stop - start))
 
 
 def _integer(op: Op | None) -> int | None:
