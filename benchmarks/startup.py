@@ -4,7 +4,6 @@ Run it on an otherwise idle machine. The targets are for two cores, and all time
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from targets import Targets
 
 import podsim
 
@@ -73,36 +73,29 @@ def demo_seconds():
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    missed = []
-
-    def report(name, figure, target, unit, note=""):
-        missed.append(figure > target)
-        verdict = "MISSED" if missed[-1] else "met"
-        print(f"{name:32}{figure:8.1f} {unit:4} at most {target:4}: {verdict}  {note}", flush=True)
-
-    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, JAX {jax.__version__}")
+    targets = Targets()
     peers = eager_ops(jax.devices("cpu")[0])
     started = time.perf_counter()
     with podsim.launch("v5e-8") as pod:
-        report("8 chips ready", time.perf_counter() - started, 12, "s")
-        report("their memory", pod_memory(), 1536, "MiB")
+        targets.check("8 chips ready", time.perf_counter() - started, 12, "s")
+        targets.check("their memory", pod_memory(), 1536, "MiB")
         pod.attach()
         figures = eager_ops(jax.devices()[0])
         for name, ours, peer, target in zip(
             ("new", "repeated"), figures, peers, (50, 3), strict=True
         ):
             note = f"({ours / peer:.1f} times JAX's CPU backend)"
-            report(f"a {name} eager op", ours, target, "ms", note)
+            targets.check(f"a {name} eager op", ours, target, "ms", note)
         before, after = memory_while_training(2000)
-        report(
+        targets.check(
             "memory growth over 2,000 steps",
             100 * (after / before - 1),
             1,
             "%",
             f"({after - before:+.1f} MiB)",
         )
-    report("the demo", demo_seconds(), 90, "s")
-    sys.exit(any(missed))
+    targets.check("the demo", demo_seconds(), 90, "s")
+    sys.exit(targets.missed)
 
 
 if __name__ == "__main__":

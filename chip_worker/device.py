@@ -18,7 +18,7 @@ from chip_worker.scratchpad import Scratchpad
 from pod_proto import chip_pb2
 
 Work = chip_pb2.Command.Execute | chip_pb2.Command.Transfer
-Done = Callable[[PodError | None], None]
+Done = Callable[[chip_pb2.Reply], None]
 
 
 class Device:
@@ -45,17 +45,18 @@ class Device:
 
     def _perform(self, work: Work, done: Done) -> None:
         run = self._run = Run(work.run)
-        failure = None
+        reply = chip_pb2.Reply()
         try:
             if isinstance(work, chip_pb2.Command.Execute):
                 self._execute(work, run)
             else:
                 self._transfer(work)
         except Exception as error:
-            failure = PodError.wrap(error, f"on device {self.number}")
+            reply.failure.CopyFrom(PodError.wrap(error, f"on device {self.number}").to_proto())
         self.mailbox.close(work.run)
         self._run = None
-        done(failure)
+        reply.parts.update(run.parts)
+        done(reply)
 
     def _execute(self, work: chip_pb2.Command.Execute, run: Run) -> None:
         if work.devices:

@@ -51,10 +51,3 @@ def unsupported(what: str, source: str) -> PodError:
 
 def used_at(source: str) -> str:
     return f" at {source}" if source else ""
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.2f} {unit}"
-    return f"{count:.0f} B"

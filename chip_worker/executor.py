@@ -36,6 +36,8 @@ class Run:
 
     number: int
     occurrences: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    # How often each region whose frequency depends on data has run, by its part's number.
+    parts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     spins: int = 0
     loop_source: str = ""
 
@@ -96,6 +98,17 @@ class Executable:
 
         return run
 
+    def _prepare_regions(self, op: Op) -> list[Routine]:
+        def counted(routine: Routine, part: int) -> Routine:
+            def run(arguments: list[Array]) -> list[Array]:
+                self._run.parts[part] += 1
+                return routine(arguments)
+
+            return run
+
+        routines = [self._prepare_block(region) for region in op.regions]
+        return list(map(counted, routines, op["parts"])) if "parts" in op.attributes else routines
+
     def _prepare_op(self, op: Op) -> Function:
         if op.name in ops.RULES:
             return ops.RULES[op.name](op)
@@ -120,11 +133,16 @@ class Executable:
     def _fusion(self, op: Op) -> Function:
         return Kernel(op, self._scratchpad)
 
+    def _matmul_fusion(self, op: Op) -> Function:
+        self._scratchpad.admit(op["vmem_bytes"], op["tiles"], op.source)
+        (body,) = self._prepare_regions(op)
+        return lambda *operands: body(list(operands))
+
     def _partition_id(self, op: Op) -> Function:
         return lambda: np.array(self._seat.partition, op.result.dtype)
 
     def _case(self, op: Op) -> Function:
-        branches = [self._prepare_block(region) for region in op.regions]
+        branches = self._prepare_regions(op)
 
         def case(index: Array, *operands: Array) -> list[Array]:
             chosen = int(index) if 0 <= int(index) < len(branches) else -1
@@ -133,7 +151,7 @@ class Executable:
         return case
 
     def _while(self, op: Op) -> Function:
-        condition, body = (self._prepare_block(region) for region in op.regions)
+        condition, body = self._prepare_regions(op)
         trip_count = op.get("trip_count")
         may_spin = not any(inner.name in mxu.RULES for inner in op.regions[1].walk())
 
@@ -161,6 +179,7 @@ class Executable:
 DEVICE_RULES: dict[str, Callable[[Executable, Op], Function]] = {
     "case": Executable._case,
     "fusion": Executable._fusion,
+    "matmul_fusion": Executable._matmul_fusion,
     "partition_id": Executable._partition_id,
     "while": Executable._while,
 }
@@ -174,7 +193,11 @@ def _ends_soon(loop: Op, state: list[Array]) -> bool:
 
 
 def _can_fold(op: Op) -> bool:
-    if len(op.results) != 1 or op.name in collectives.RULES or op.name in ("case", "while"):
+    if (
+        len(op.results) != 1
+        or op.name in collectives.RULES
+        or op.name in ("case", "matmul_fusion", "while")
+    ):
         return False
     return op.name in ("constant", "broadcast_in_dim", "iota") or _are_small(op.results)
 

@@ -4,16 +4,22 @@ Arrays are stored in tiles of 8 rows by 128 lanes (OpenXLA, docs/tiled_layout.md
 performance guide), so what an array takes depends on which two of its dimensions are tiled.
 """
 
+import collections
 import functools
 import itertools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from chip_worker import dtypes
-from chip_worker.errors import Code, PodError, format_bytes
+from chip_worker.errors import Code, PodError
+from chip_worker.hardware import format_bytes
 from chip_worker.program import Shape
 
 LANES = 128
 SUBLANES = 8
+
+_LISTED_ARRAYS = 5
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -53,6 +59,20 @@ def footprint(dtype: dtypes.DType, shape: Shape) -> int:
     return padded_bytes(dtype, shape, choose_layout(dtype, shape))
 
 
+class Resident(NamedTuple):
+    """An array in HBM, as an out-of-memory error lists it."""
+
+    size: int
+    unpadded_size: int
+    type: str
+    source: str
+
+    def __str__(self) -> str:
+        is_padded = self.size > 1.1 * self.unpadded_size
+        unpadded = f" ({format_bytes(self.unpadded_size)} unpadded)" * is_padded
+        return f"{format_bytes(self.size)}{unpadded}  {self.type}  from {self.source}"
+
+
 class Hbm:
     """The padded bytes in use on one device, against its capacity."""
 
@@ -63,27 +83,36 @@ class Hbm:
         self.peak = 0
         self.allocations = 0
         self.largest_allocation = 0
+        self._residents: collections.Counter[Resident] = collections.Counter()
 
-    def require(self, size: int, purpose: str) -> None:
-        """Raises unless `size` more bytes fit."""
-        if self.used + size > self.capacity:
-            raise PodError(
-                Code.RESOURCE_EXHAUSTED,
-                f"Device {self.device} is out of HBM: it needs {format_bytes(self.used + size)} "
-                f"and its limit is {format_bytes(self.capacity)}. Of that, {format_bytes(size)} "
-                f"is for {purpose} and {format_bytes(self.used)} for arrays already there. "
-                "Shard over more devices, create arrays sharded (jit with out_shardings), "
-                "donate arguments, or use a smaller batch.",
-            )
+    def overflow(self, size: int, purpose: str, arrays: Sequence[Resident]) -> PodError | None:
+        """The error to raise if `size` more bytes, of which `arrays` are the most, do not fit."""
+        if self.used + size <= self.capacity:
+            return None
+        alive = (self._residents + collections.Counter(arrays)).items()
+        largest = sorted(alive, key=lambda pair: -pair[0].size * pair[1])[:_LISTED_ARRAYS]
+        return PodError(
+            Code.RESOURCE_EXHAUSTED,
+            f"Device {self.device} is out of HBM: it needs {format_bytes(self.used + size)} "
+            f"and its limit is {format_bytes(self.capacity)}. Of that, {format_bytes(size)} "
+            f"is for {purpose} and {format_bytes(self.used)} for arrays already there. "
+            "Shard over more devices, create arrays sharded (jit with out_shardings), "
+            "donate arguments, or use a smaller batch. The largest live arrays:"
+            + "".join(f"\n  {f'{count} x ' * (count > 1)}{array}" for array, count in largest),
+        )
 
     def note_peak(self, temporary_size: int) -> None:
         self.peak = max(self.peak, self.used + temporary_size)
 
-    def allocate(self, size: int) -> None:
-        self.used += size
+    def allocate(self, array: Resident) -> None:
+        self._residents[array] += 1
+        self.used += array.size
         self.allocations += 1
-        self.largest_allocation = max(self.largest_allocation, size)
+        self.largest_allocation = max(self.largest_allocation, array.size)
         self.note_peak(0)
 
-    def release(self, size: int) -> None:
-        self.used -= size
+    def release(self, array: Resident) -> None:
+        self.used -= array.size
+        self._residents[array] -= 1
+        if not self._residents[array]:
+            del self._residents[array]

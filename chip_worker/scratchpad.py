@@ -6,7 +6,8 @@ import mmap
 import numpy as np
 
 from chip_worker import dtypes
-from chip_worker.errors import Code, PodError, format_bytes, used_at
+from chip_worker.errors import Code, PodError, used_at
+from chip_worker.hardware import format_bytes
 from chip_worker.program import Shape
 
 

@@ -107,8 +107,9 @@ class _Control(chip_pb2_grpc.ChipServicer):
         return write.offset + len(data) == len(target)
 
     def _start(self, command_id: int, work: Work, outbox: Outbox) -> None:
-        def done(failure: PodError | None) -> None:
-            outbox.put([Reply(id=command_id, failure=failure.to_proto() if failure else None)])
+        def done(reply: Reply) -> None:
+            reply.id = command_id
+            outbox.put([reply])
 
         self._devices[work.device].submit(work, done)
 

@@ -85,6 +85,8 @@ def make_train_step(optimizer, mesh):
 
     def train_step(weights, state, batch):
         value, gradients = jax.value_and_grad(loss)(weights, batch)
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), SPECS)
+        gradients = jax.lax.with_sharding_constraint(gradients, shardings)  # A reduce-scatter.
         updates, state = optimizer.update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state, value
 

@@ -1,6 +1,7 @@
 """What the pod tells the process that started it: a JSON object on each line of a pipe.
 
-The keys are `progress`, `warning`, `error`, and `address` once the pod is ready.
+The keys are `progress`, `error` and then `address` while the pod starts. Afterwards they are
+`note`, `warning`, `error`, and `stop` when a script has made as many steps as it may.
 """
 
 import contextlib

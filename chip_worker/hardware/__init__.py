@@ -3,5 +3,14 @@
 from chip_worker.hardware.chips import Chip, HardwareError, generations
 from chip_worker.hardware.names import named_slices, parse_slice
 from chip_worker.hardware.torus import Slice
+from chip_worker.hardware.units import format_bytes
 
-__all__ = ["Chip", "HardwareError", "Slice", "generations", "named_slices", "parse_slice"]
+__all__ = [
+    "Chip",
+    "HardwareError",
+    "Slice",
+    "format_bytes",
+    "generations",
+    "named_slices",
+    "parse_slice",
+]

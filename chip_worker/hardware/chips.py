@@ -40,6 +40,17 @@ class Chip:
     link_gbps: float  # One link, one way, nominal.
     hop_microseconds: float
     dcn_gbps: float
+    die_link_speedup: float  # Of the link between a chip's two devices, over one between chips.
+    kernel_vmem_mib: float  # What one kernel's tiles may take. The rest holds whole arrays.
+    weight_rows_per_cycle: float  # That an MXU loads, in bf16.
+    mxu_share: float  # Of the clock, sustained.
+    hbm_read_share: float  # Of the bandwidth, sustained.
+    hbm_write_share: float
+    dma_microseconds: float  # For a kernel's first byte to arrive, and again for its last to leave.
+    reduction_microseconds: float  # To combine the lanes of a register.
+    dma_block_mib: float  # The traffic in one step of a kernel's pipeline.
+    link_share: float  # Of the nominal bandwidth, sustained.
+    collective_microseconds: float  # To start one and synchronize its members.
     pod_chips: int
     shapes: tuple[str, ...]  # The named slices, other than those made of whole cubes.
     wraparound: str  # A key of `names.WRAPAROUND_RULES`.
@@ -56,6 +67,14 @@ class Chip:
     @property
     def vmem_bytes(self) -> int:
         return int(self.vmem_mib * 2**20)
+
+    @property
+    def kernel_vmem_bytes(self) -> int:
+        return min(self.vmem_bytes, int(self.kernel_vmem_mib * 2**20))
+
+    @property
+    def cores_per_device(self) -> int:
+        return self.cores // self.devices
 
     @classmethod
     def from_figures(cls, figures: dict[str, Any]) -> "Chip":
@@ -84,7 +103,6 @@ _ADJUSTABLE = {
     for field in dataclasses.fields(Chip)
     if field.type in (int, float) and field.name not in ("cores", "devices", "pod_chips")
 }
-_MAY_BE_ZERO = ("cmem_mib", "hop_microseconds")
 
 
 def override(chip: Chip, file: str | os.PathLike[str]) -> Chip:
@@ -100,7 +118,10 @@ def override(chip: Chip, file: str | os.PathLike[str]) -> Chip:
             )
         whole = _ADJUSTABLE[name] is int
         is_number = type(value) is int or (type(value) is float and not whole)
-        if not (is_number and (0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO))):
+        if not (
+            is_number
+            and (0 < value < math.inf or (value == 0 and name.endswith(("cmem_mib", "seconds"))))
+        ):
             raise HardwareError(
                 f"{file}: {name} must be a positive {'whole ' * whole}number, not {value!r}. "
                 f"On {chip.generation} it is {getattr(chip, name)}."

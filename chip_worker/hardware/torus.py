@@ -58,29 +58,32 @@ class Slice:
     def neighbours(self, chip: int) -> list[int]:
         """The chips that `chip` has a link to, its counterparts in other slices included."""
         *position, _ = self.chip_position(chip)
-        found = {self._moved(chip, len(position), other) for other in range(self.num_slices)}
+        found = {self.moved(chip, len(position), other) for other in range(self.num_slices)}
         for axis, (at, length) in enumerate(zip(position, self.topology, strict=True)):
             for step in (at - 1, at + 1):
                 if self.wraparound[axis] or 0 <= step < length:
-                    found.add(self._moved(chip, axis, step % length))
+                    found.add(self.moved(chip, axis, step % length))
         return sorted(found - {chip})
 
     def next_hop(self, chip: int, target: int) -> int:
         """The neighbour on the shortest path: along x, then y, then z, then between slices."""
         here, there = self.chip_position(chip), self.chip_position(target)
         for axis, length in enumerate(self.topology):
-            if here[axis] == there[axis]:
-                continue
-            if self.wraparound[axis]:
-                ahead = (there[axis] - here[axis]) % length
-                # Half-way round, odd and even chips go opposite ways to share the load.
-                forward = here[axis] % 2 == 0 if 2 * ahead == length else 2 * ahead < length
-            else:
-                forward = there[axis] > here[axis]
-            return self._moved(chip, axis, (here[axis] + (1 if forward else -1)) % length)
+            if here[axis] != there[axis]:
+                step = 1 if self.goes_forward(axis, here[axis], there[axis]) else -1
+                return self.moved(chip, axis, (here[axis] + step) % length)
         return target
 
-    def _moved(self, chip: int, axis: int, coordinate: int) -> int:
+    def goes_forward(self, axis: int, start: Index, end: Index) -> Any:
+        """Whether the short way between two different coordinates is up the axis."""
+        length = self.topology[axis]
+        if not self.wraparound[axis] or length == 2:
+            return end > start
+        # Half-way round, odd and even chips go opposite ways to share the load.
+        twice_ahead = 2 * ((end - start) % length)
+        return (twice_ahead < length) | ((twice_ahead == length) & (start % 2 == 0))
+
+    def moved(self, chip: int, axis: int, coordinate: int) -> int:
         stride = math.prod(self.topology[:axis])
         return chip + (coordinate - self.chip_position(chip)[axis]) * stride
 

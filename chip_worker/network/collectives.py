@@ -40,14 +40,15 @@ class Seat:
         return self.devices[own[:size]], self.devices[groups[sizes == size, :size]]
 
 
+def payload_bytes(op: Op) -> int:
+    """The larger of one device's input and output."""
+    return max(sum(value.host_bytes for value in values) for values in (op.operands, op.results))
+
+
 def _part(op: Op, seat: Seat) -> tuple[Part, int]:
     group, groups = seat.groups(op)
-    payload = sum(value.host_bytes for value in max(op.operands, op.results, key=_elements))
-    return Part(plan_collective(op.name, seat.pod, groups, payload), group, seat.device), len(group)
-
-
-def _elements(values: Sequence[Value]) -> int:
-    return sum(value.size for value in values)
+    plan = plan_collective(op.name, seat.pod, groups, payload_bytes(op))
+    return Part(plan, group, seat.device), len(group)
 
 
 def _hop_combiner(op: Op) -> Combine:

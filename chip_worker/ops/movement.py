@@ -28,6 +28,10 @@ def _iota(op: Op) -> Function:
     )
 
 
+def _identity(op: Op) -> Function:
+    return lambda x: x
+
+
 def _slice(op: Op) -> Function:
     index = (*map(slice, op["start_indices"], op["limit_indices"], op["strides"]), ...)
     return lambda x: x[index]
@@ -121,6 +125,8 @@ VIEWS: dict[str, Rule] = {
 COPIES: dict[str, Rule] = {
     "concatenate": lambda op: lambda *pieces: np.concatenate(pieces, op["dimension"]),
     "constant": lambda op: lambda: op["value"],
+    # Stored arrays never change, so the host need not make these copies, only account for them.
+    **dict.fromkeys(("copy", "to_device", "to_host"), _identity),
     "dynamic_update_slice": _dynamic_update_slice,
     "optimization_barrier": lambda op: lambda *arrays: list(arrays),
     "pad": _pad,

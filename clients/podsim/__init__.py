@@ -5,11 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from podsim._errors import PodsimError
+    from podsim._estimate import estimate
     from podsim._pod import Pod, launch
+    from podsim._report import Report
 
-__all__ = ["Pod", "PodsimError", "launch"]
+__all__ = ["Pod", "PodsimError", "Report", "estimate", "launch"]
 
-_MODULES = {"Pod": "_pod", "PodsimError": "_errors", "launch": "_pod"}
+_MODULES = {
+    "Pod": "_pod",
+    "PodsimError": "_errors",
+    "Report": "_report",
+    "estimate": "_estimate",
+    "launch": "_pod",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,8 @@
 """The `podsim` command."""
 
-import contextlib
 import importlib.metadata
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,11 +13,13 @@ from rich.table import Table
 
 from chip_worker.hardware import HardwareError, Slice, generations, named_slices, parse_slice
 from podsim import _script
-from podsim._controller import say
+from podsim._controller import Controller, say
 from podsim._errors import PodsimError
-from podsim._pod import launch
+from podsim._pod import Pod
+from podsim._report import Report
 
 _MISTAKE = 2
+_DOES_NOT_FIT = 3
 
 # Larger slices have names too, but listing every multiple of a cube would bury the common ones.
 _LISTED_CHIPS = 256
@@ -30,6 +32,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_OPTIONS_FIRST = {"allow_interspersed_args": False}  # What follows the script is the script's.
+
+SliceName = Annotated[
+    str, typer.Option("--slice", metavar="SLICE", help="As v5e-8, v5p:2x2x4 or v5e-8+wrap.")
+]
+Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A path, or with -m a module.")]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")
+]
+IsModule = Annotated[bool, typer.Option("-m", help="Run SCRIPT as `python -m` does.")]
+ReportFile = Annotated[
+    Path | None, typer.Option(metavar="FILE.json", help="Write the whole report there.")
+]
 NumSlices = Annotated[
     int, typer.Option(metavar="N", help="Join N such slices over the data-centre network.")
 ]
@@ -53,28 +68,82 @@ def _podsim(
     """A TPU pod on this machine, for unmodified JAX programs."""
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(context_settings=_OPTIONS_FIRST)
 def run(
-    slice_name: Annotated[
-        str, typer.Option("--slice", metavar="SLICE", help="As v5e-8, v5p:2x2x4 or v5e-8+wrap.")
-    ],
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A path, or with -m a module.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")
-    ] = None,
-    is_module: Annotated[bool, typer.Option("-m", help="Run SCRIPT as `python -m` does.")] = False,
+    slice_name: SliceName,
+    script: Script,
+    arguments: ScriptArguments = None,
+    is_module: IsModule = False,
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
+    report: ReportFile = None,
 ) -> None:
     """Run a JAX script on a new pod, and exit with its status."""
-    _script.check_exists(script, is_module)
-    with launch(slice_name, num_slices=num_slices, chip=chip) as pod:
-        command = ["-m" if is_module else "--", script, *(arguments or [])]
-        status = _script.run(command, pod.address)
-        with contextlib.suppress(PodsimError):  # A pod that has failed has said so already.
-            if status == 0 and pod._client.status().sessions_opened == 0:
-                say("the script never used the pod. Does it set JAX_PLATFORMS or jax_platforms?")
+    command = _script.command(script, arguments or [], is_module)
+    _check_writable(report)
+    status, _ = _run_and_report(
+        command, Controller(parse_slice(slice_name, num_slices, chip)), report
+    )
     raise typer.Exit(status)
+
+
+@app.command(context_settings=_OPTIONS_FIRST)
+def estimate(
+    slice_name: SliceName,
+    script: Script,
+    arguments: ScriptArguments = None,
+    is_module: IsModule = False,
+    num_slices: NumSlices = 1,
+    chip: ChipFile = None,
+    report: ReportFile = None,
+    max_steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop after N training steps.")
+    ] = None,
+) -> None:
+    """Say what a JAX script would cost on a slice of any size, without computing anything.
+
+    Exits with 3 if the script succeeds but something in it does not fit in HBM.
+    """
+    command = _script.command(script, arguments or [], is_module)
+    _check_writable(report)
+    pod = parse_slice(slice_name, num_slices, chip)
+    controller = Controller(pod, estimating=True, max_steps=max_steps)
+    status, result = _run_and_report(command, controller, report)
+    overflows = result and any(finding.code == "hbm-overflow" for finding in result.findings)
+    raise typer.Exit(status or (_DOES_NOT_FIT if overflows else 0))
+
+
+def _check_writable(file: Path | None) -> None:
+    """Better now than after a long run."""
+    if file is None:
+        return
+    if file.suffix.lower() != ".json":
+        raise PodsimError(f"Reports are JSON, so the name {str(file)!r} must end in .json.")
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise PodsimError(f"Cannot write the report to {file}. Does its folder exist?")
+
+
+def _run_and_report(
+    command: list[str], controller: Controller, file: Path | None
+) -> tuple[int, Report | None]:
+    with Pod(controller) as pod:
+        status = _script.run(command, controller)
+        try:
+            report, sessions = pod._client.report(), pod._client.status().sessions_opened
+        except PodsimError as error:
+            say(f"there is no report. {error}")
+            return status, None
+    if report.programs or report.findings:
+        for line in str(report).splitlines():
+            say(line)
+    elif status == 0 and sessions == 0:
+        say("the script never used the pod. Does it set JAX_PLATFORMS or jax_platforms?")
+    if file:
+        try:
+            file.write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+        except OSError as error:
+            raise PodsimError(f"Cannot write the report to {file}: {error.strerror}.") from None
+    return status, report
 
 
 @app.command()

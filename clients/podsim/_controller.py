@@ -28,10 +28,15 @@ def say(message: str) -> None:
 
 
 class Controller:
-    def __init__(self, pod: Slice) -> None:
+    def __init__(
+        self, pod: Slice, *, estimating: bool = False, max_steps: int | None = None
+    ) -> None:
+        """While `estimating`, the controller has no chips, and no progress to show."""
+        self.on_step_limit: Callable[[], None] = lambda: None
         started = time.monotonic()
         self.folder, self.token = _folders.create()
-        (self.folder / "slice.json").write_text(pod.to_json())
+        settings = {"slice": pod.to_json(), "estimating": estimating, "max_steps": max_steps}
+        (self.folder / "settings.json").write_text(json.dumps(settings))
         self._owner = os.getpid()
         self._events: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
         self.process = subprocess.Popen(
@@ -43,12 +48,14 @@ class Controller:
         )
         threading.Thread(target=self._listen, name="podsim events", daemon=True).start()
         try:
-            with _progress(pod.name) as show:
+            with contextlib.nullcontext(say) if estimating else _progress(pod.name) as show:
                 self.address = self._wait_until_ready(show)
             _folders.publish(self.folder, self.address)
         except BaseException:
             self.stop()
             raise
+        if estimating:
+            return
         count = f"{pod.devices} device{'s' * (pod.devices > 1)}"
         seconds = time.monotonic() - started
         say(f"{pod.name} is ready: {count} ({pod.chip.device_kind}), {seconds:.1f} s wall-clock")
@@ -69,7 +76,10 @@ class Controller:
         is_ready = False
         with self.process.stdout as lines:
             for event in map(json.loads, lines):
-                if is_ready:
+                if "stop" in event:
+                    say(f"stopping the script after {event['stop']} step(s), as --max-steps asks")
+                    self.on_step_limit()
+                elif is_ready:
                     say(": ".join(*event.items()))
                 else:
                     self._events.put(event)

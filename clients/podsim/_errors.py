@@ -1,4 +1,4 @@
 class PodsimError(RuntimeError):
-    """A pod could not be started or reached."""
+    """A pod could not be started or reached, or a program could not be estimated."""
 
     __module__ = "podsim"

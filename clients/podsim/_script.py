@@ -10,13 +10,19 @@ import sys
 from pathlib import Path
 
 from podsim import _environment, _folders, _plugin
-from podsim._controller import say
+from podsim._controller import Controller, say
 from podsim._errors import PodsimError
 
 _PATIENCE_SECONDS = 3
 
 
-def check_exists(target: str, is_module: bool) -> None:
+def command(target: str, arguments: list[str], is_module: bool) -> list[str]:
+    """Python's arguments."""
+    _check_exists(target, is_module)
+    return ["-m" if is_module else "--", target, *arguments]
+
+
+def _check_exists(target: str, is_module: bool) -> None:
     """Finds a mistyped name before the user has waited for a pod."""
     if not is_module:
         if not Path(target).exists():
@@ -30,9 +36,16 @@ def check_exists(target: str, is_module: bool) -> None:
         raise PodsimError(f"There is no module {target!r}. For a script's path, leave out -m.")
 
 
-def run(arguments: list[str], address: str) -> int:
+def run(arguments: list[str], controller: Controller) -> int:
     """Runs `python ARGUMENTS` and returns its exit status, as a shell would give it."""
-    script = subprocess.Popen([sys.executable, *arguments], env=_script_environment(address))
+    listening, telling = os.pipe()  # See `_startup.sitecustomize`.
+    environment = _script_environment(controller.address) | {"PODSIM_COMMAND_PIPE": str(listening)}
+
+    def stop() -> None:
+        os.write(telling, b".")
+
+    controller.on_step_limit = stop
+    script = subprocess.Popen([sys.executable, *arguments], env=environment, pass_fds=[listening])
     # The pod must outlive the script, which may want to save a checkpoint when it is told to stop.
     signal.signal(signal.SIGTERM, lambda number, _: script.send_signal(number))
     try:
@@ -75,6 +88,5 @@ def _script_environment(address: str) -> dict[str, str]:
     return environment | {
         "JAX_PLATFORMS": _environment.PLATFORMS,
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "PODSIM_COMMAND_PID": str(os.getpid()),
         _plugin.ADDRESS_VARIABLE: address,
     }

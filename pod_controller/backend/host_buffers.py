@@ -12,22 +12,23 @@ import numpy as np
 from chip_worker import dtypes
 from chip_worker.errors import Code, PodError
 from chip_worker.program import Value
-from pod_controller.runtime import host
+from pod_controller.runtime.engine import Engine
 from pod_proto import channels, ifrt_pb2
 
 _DEADLINE_SECONDS = 600
 
 
 class HostBuffers:
-    def __init__(self, ram: host.Ram) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.outgoing: dict[int, list[bytes]] = {}
-        self._ram = ram
+        self._ram = engine.ram
+        self._keeps_data = engine.has_data
         self._incoming: dict[int, asyncio.Future[dtypes.Array | PodError]]
         self._incoming = collections.defaultdict(asyncio.Future)
 
     async def store(self, handle: int, size: int, pieces: AsyncIterator[ifrt_pb2.Bytes]) -> None:
         # A call that fails ends the client's whole session, so a refusal is stored instead.
-        fits = self._ram.has_room(size)
+        fits = self._keeps_data and self._ram.has_room(size)
         data, filled = np.empty(size if fits else 0, np.uint8), 0
         async for piece in pieces:
             if fits:
@@ -35,7 +36,10 @@ class HostBuffers:
                 data.data[filled : filled + len(content)] = content
                 filled += len(content)
         if not (arrival := self._incoming[handle]).done():
-            arrival.set_result(data if fits else self._ram.refusal(size, "an array being sent"))
+            is_refused = self._keeps_data and not fits
+            arrival.set_result(
+                self._ram.refusal(size, "an array being sent") if is_refused else data
+            )
 
     async def take(self, handle: int, value: Value, strides: Sequence[int]) -> dtypes.Array:
         try:
@@ -47,8 +51,8 @@ class HostBuffers:
             self._incoming.pop(handle, None)
         if isinstance(data, PodError):
             raise data.copy()
-        if value.size == 0:
-            return np.zeros(value.shape, value.dtype)
+        if value.size == 0 or not self._keeps_data:
+            return np.broadcast_to(np.zeros((), value.dtype), value.shape)
         return np.ndarray(value.shape, value.dtype, data, strides=tuple(strides) or None)
 
     def offer(self, handle: int, pieces: list[bytes], value: Value, strides: Sequence[int]) -> None:

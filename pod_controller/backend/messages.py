@@ -1,12 +1,12 @@
 """Translations between the proxy protocol's messages and podsim's own terms."""
 
-import hashlib
 from collections.abc import Sequence
 
 from chip_worker import dtypes, hbm
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.program import Value
+from pod_controller.report import ProgramRecord
 from pod_controller.runtime.shards import Executable, Shard
 from pod_proto import compiler_pb2, ifrt_pb2
 from pod_proto.ifrt_pb2 import Request, Response
@@ -115,7 +115,7 @@ def _describe_device(pod: Slice, device: int) -> Response.Device:
     coords = [*position, 0][:3]  # JAX expects three, even in 2D.
     numbers = {
         "core_on_chip": core,
-        "num_cores": pod.chip.cores // pod.chip.devices,
+        "num_cores": pod.chip.cores_per_device,
         "slice_index": slice_index,
     }
     attributes = {name: ifrt_pb2.Attribute(integer=number) for name, number in numbers.items()}
@@ -137,14 +137,13 @@ def _describe_device(pod: Slice, device: int) -> Response.Device:
 
 def describe_executable(executable: Executable, handle: int) -> Response.Compile:
     compiled, devices = executable.compiled, executable.devices
-    fingerprint = hashlib.sha256(compiled.SerializeToString() + str(devices).encode())
     return Response.Compile(
         executable=handle,
         name=compiled.name,
         device_count=len(devices),
         devices=devices,
         addressable_devices=devices,
-        fingerprint=fingerprint.hexdigest().encode(),
+        fingerprint=executable.fingerprint,
         ready_future=handle,
     )
 
@@ -177,6 +176,17 @@ def metadata(executable: Executable) -> Response.Metadata:
             peak_bytes=plan.peak_bytes,
         ),
     )
+
+
+def cost_analysis(executable: Executable) -> Response.CostAnalysis:
+    """Under XLA's names, for one device."""
+    report = ProgramRecord(executable.compiled).to_dict(limit=0)
+    figures = {
+        "flops": ifrt_pb2.Attribute(integer=report["flops"]),
+        "bytes accessed": ifrt_pb2.Attribute(integer=report["hbm_traffic_bytes"]),
+        "optimal_seconds": ifrt_pb2.Attribute(real=report["seconds"]),
+    }
+    return Response.CostAnalysis(figures=ifrt_pb2.Attributes(entries=figures))
 
 
 def describe_result(

@@ -20,6 +20,7 @@ from pod_controller.events import Events
 from pod_controller.runtime import shards
 from pod_controller.runtime.runtime import Runtime
 from pod_controller.runtime.shards import Executable, Outcome, Shard
+from pod_controller.runtime.steps import OutOfSteps
 from pod_proto import ifrt_pb2
 from pod_proto.ifrt_pb2 import Handle, Request, Response
 
@@ -35,7 +36,7 @@ class Session:
         respond: Callable[[Response], None],
     ) -> None:
         self.id = secrets.randbits(64)
-        self.buffers = HostBuffers(runtime.ram)
+        self.buffers = HostBuffers(runtime.engine)
         self._runtime = runtime
         self._compiler = compiler
         self._events = events
@@ -48,13 +49,15 @@ class Session:
         self._handles = itertools.count(1 << 63)  # The client's own count up from 1.
 
     def close(self) -> None:
-        self._runtime.cancel(self)
+        self._runtime.engine.cancel(self)
         self._drop(list(self._arrays))
         self._executables.clear()
         self.buffers.close()
 
     def handle(self, request: Request) -> None:
         """Calls the method named for the request, which returns a reply, None, or an awaitable."""
+        if self._runtime.steps and self._runtime.steps.is_reached:
+            return
         if request.header.traceback:
             self._tracebacks.append(request.header.traceback)
         try:
@@ -62,11 +65,13 @@ class Session:
             if kind is None:
                 raise PodError(Code.UNIMPLEMENTED, "podsim does not support this backend request.")
             reply = getattr(self, f"_on_{kind}")(getattr(request, kind))
+        except OutOfSteps:
+            pass
         except Exception as error:
             self._fail(request, error)
         else:
             if inspect.isawaitable(reply):
-                self._runtime.spawn(self._succeed_later(request, reply))
+                self._runtime.engine.spawn(self._succeed_later(request, reply))
             else:
                 self._succeed(request, reply)
 
@@ -199,13 +204,13 @@ class Session:
         shard = self._array(request.array)[0]
 
         async def fetch() -> None:
-            pieces = await self._runtime.read(shard)
+            pieces = await self._runtime.engine.read(shard)
             self.buffers.offer(request.host_buffer, pieces, shard.value, request.strides.values)
 
         return fetch()
 
     def _on_check_ready(self, request: Request.CheckReady) -> Awaitable[None]:
-        return shards.wait_until_ready(
+        return self._runtime.engine.wait_until_ready(
             [x for handle in request.arrays for x in self._array(handle)]
         )
 
@@ -239,6 +244,9 @@ class Session:
 
     def _on_metadata(self, request: Handle) -> Response.Metadata:
         return messages.metadata(self._executables[request.handle])
+
+    def _on_cost_analysis(self, request: Handle) -> Response.CostAnalysis:
+        return messages.cost_analysis(self._executables[request.handle])
 
     def _on_program_text(self, request: Handle) -> Response.ProgramText:
         program = encoding.decode(self._executables[request.handle].compiled.program)

@@ -2,13 +2,28 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import heapq
+from collections.abc import Callable, Collection, Iterator
 
 from chip_worker import hbm
 from chip_worker.network import collectives
-from chip_worker.ops import movement
 from chip_worker.program import Block, Op, Value
-from pod_proto.compiler_pb2 import MemoryPlan, Port
+from pod_controller.compiler import placement as places
+from pod_controller.compiler.placement import Placement
+from pod_proto.compiler_pb2 import MemoryPlan
+
+_LISTED_ARRAYS = 5
+
+_OVERWRITING = (
+    "all_reduce",
+    "dynamic_update_slice",
+    "fusion",
+    "matmul_fusion",
+    "scatter",
+    "while",
+)
+
+Held = tuple[int, Value, str]  # An array's bytes, itself, and where it comes from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,124 +31,135 @@ class _Memory:
     """The rules of one kind of memory."""
 
     size: Callable[[Value], int]
-    overwrites: Callable[[Op], bool]  # Whether results can take the place of dying operands.
-    scratch: Callable[[Op], int]
+    is_hbm: bool  # Otherwise it is the RAM that NumPy takes to emulate the program.
 
 
-_OVERWRITING = ("all_reduce", "dynamic_update_slice", "fusion", "scatter", "while")
-
-_HBM = _Memory(
-    size=lambda value: hbm.footprint(value.dtype, value.shape),
-    overwrites=lambda op: op.name in _OVERWRITING,
-    scratch=lambda op: 0,
-)
+@dataclasses.dataclass(frozen=True)
+class _Peak:
+    growth: int  # Beyond the block's parameters.
+    arrays: Callable[[], Iterator[Held]] = lambda: iter(())
 
 
-def plan_memory(main: Block, parameters: Sequence[Port], results: Sequence[Port]) -> MemoryPlan:
-    ports = list(zip(main.parameters + main.results, (*parameters, *results), strict=True))
-    offloaded = {value for value, port in ports if port.memory_kind != "device"}
-
+def _hbm(placement: Placement) -> _Memory:
     def size(value: Value) -> int:
-        return 0 if value in offloaded else _HBM.size(value)
+        is_elsewhere = value in placement.host or value in placement.on_chip
+        return 0 if is_elsewhere else hbm.footprint(value.dtype, value.shape)
 
-    donated = [value for value, port in ports if port.donated]
-    arguments, outputs = sum(map(size, main.parameters)), sum(map(size, main.results))
-    reusable = collections.Counter(map(size, donated)) & collections.Counter(
-        map(size, main.results)
-    )
-    aliased = sum(reusable.elements())
+    return _Memory(size, is_hbm=True)
 
-    device = dataclasses.replace(_HBM, size=size)
-    host = _Memory(lambda value: value.host_bytes, lambda op: "in_place" in op.attributes, _scratch)
+
+def hbm_growth(block: Block) -> int:
+    return _peak(block, (), _hbm(Placement())).growth
+
+
+def plan_memory(main: Block, placement: Placement) -> MemoryPlan:
+    device = _hbm(placement)
+    donated = [value for value in main.parameters if value not in placement.borrowed]
+    arguments, outputs = (sum(map(device.size, x)) for x in (main.parameters, main.results))
+    aliased = _matching_bytes(donated, main.results, device)
+    peak = _peak(main, donated, device)
+    largest = heapq.nlargest(_LISTED_ARRAYS, peak.arrays(), key=lambda each: each[0])
     return MemoryPlan(
         argument_bytes=arguments,
         output_bytes=outputs,
         aliased_bytes=aliased,
-        # A result that is also an argument, or another result, still needs a copy of its own.
-        peak_bytes=arguments + max(_growth(main, donated, device), outputs - aliased),
-        host_bytes=_growth(main, (), host),
+        peak_bytes=arguments + max(peak.growth, outputs - aliased),
+        host_bytes=_peak(main, (), _Memory(lambda value: value.host_bytes, is_hbm=False)).growth,
+        largest=[
+            MemoryPlan.Array(type=str(x), bytes=size, unpadded_bytes=x.host_bytes, source=source)
+            for size, x, source in largest
+            if size
+        ],
     )
 
 
-def hbm_growth(block: Block) -> int:
-    return _growth(block, (), _HBM)
+def _matching_bytes(old: Collection[Value], new: Collection[Value], memory: _Memory) -> int:
+    """How much of `new` can take the place of something in `old`."""
+    sizes = [collections.Counter(map(memory.size, values)) for values in (old, new)]
+    return sum((sizes[0] & sizes[1]).elements())
 
 
-def _scratch(op: Op) -> int:
-    """The RAM that NumPy takes in passing: copies widened to f32, and scatter's positions."""
-    if op.name in ("convolution", "dot_general", "reduce", "reduce_window", "scatter", "sort"):
-        return 6 * sum(value.size for value in op.operands)
-    return sum(value.host_bytes for value in op.results) if op.name in collectives.RULES else 0
-
-
-def _growth(block: Block, owned: Collection[Value], memory: _Memory) -> int:
-    """The most bytes in use beyond the parameters. The block may free those that it `owns`."""
-    buffer_of = _buffers(block)
+def _peak(block: Block, owned: Collection[Value], memory: _Memory) -> _Peak:
+    """The block may free the parameters that it `owns`."""
+    buffer_of = places.buffers(block)
     last_use = {
         buffer_of[value]: at
         for at, op in enumerate(block.ops)
         for value in op.results + op.operands
     }
+    if memory.is_hbm:
+        last_use |= _ends_of_transfers(block, buffer_of, last_use)
     for value in (*block.results, *(set(block.parameters) - set(owned))):
         last_use[buffer_of[value]] = len(block.ops)
+    dying: dict[int, set[Value]] = collections.defaultdict(set)
+    for buffer, at in last_use.items():
+        dying[at] |= {buffer} if buffer else set()
 
-    live = peak = 0
+    live, most, where, inside = 0, 0, -1, _Peak(0)
     for at, op in enumerate(block.ops):
-        touched = {buffer_of[value] for value in op.operands + op.results}
-        dying = {buffer for buffer in touched if buffer and last_use[buffer] == at}
         created = [value for value in op.results if buffer_of[value] is value]
         live += sum(map(memory.size, created))
-        shared = 0
-        if memory.overwrites(op):
-            whole = dying.intersection(_overwritable(op, buffer_of))
-            sizes = [collections.Counter(map(memory.size, values)) for values in (whole, created)]
-            shared = sum((sizes[0] & sizes[1]).elements())
-        peak = max(peak, live - shared + memory.scratch(op) + _inner_growth(op, memory))
-        live -= sum(map(memory.size, dying))
-    return peak
+        inner = _inner_peak(op, memory)
+        shared = _matching_bytes(dying[at] & _overwritable(op, buffer_of, memory), created, memory)
+        if live - shared + inner.growth > most:
+            most, where, inside = live - shared + inner.growth, at, inner
+        live -= sum(map(memory.size, dying[at]))
+
+    def arrays() -> Iterator[Held]:
+        yield from inside.arrays()
+        for op in block.ops[: where + 1]:
+            for value in (x for x in op.results if buffer_of[x] is x and last_use[x] >= where):
+                yield memory.size(value), value, op.source or op.name
+
+    return _Peak(most, arrays)
 
 
-def _overwritable(op: Op, buffer_of: dict[Value, Value | None]) -> list[Value | None]:
+def _ends_of_transfers(
+    block: Block, buffer_of: dict[Value, Value | None], last_use: dict[Value | None, int]
+) -> dict[Value | None, int]:
+    """A transfer runs beside later ops, and holds its operands until its result is first read."""
+    first_read: dict[Value, int] = {}
+    ends: dict[Value | None, int] = {}
+    for at in reversed(range(len(block.ops))):
+        op = block.ops[at]
+        if op.name in collectives.RULES or op.name in places.HOST_TRANSFERS:
+            done = min(first_read.get(value, len(block.ops)) for value in op.results) - 1
+            if op.name != "all_reduce":  # It works in place, so its result stands for both.
+                ends |= {buffer_of[x]: max(done, last_use[buffer_of[x]]) for x in op.operands}
+        first_read |= dict.fromkeys(op.operands, at)
+    return ends
+
+
+def _overwritable(op: Op, buffer_of: dict[Value, Value | None], memory: _Memory) -> set[Value]:
     """The buffers that an op reads whole and in order, so that it can write just behind."""
+    if not (op.name in _OVERWRITING if memory.is_hbm else "in_place" in op.attributes):
+        return set()
     operands = op.operands[:1] if op.name in ("dynamic_update_slice", "scatter") else op.operands
-    buffers = ((value, buffer_of[value]) for value in operands)
-    return [buffer for value, buffer in buffers if buffer and buffer.size == value.size]
+    if op.name == "matmul_fusion":
+        operands = tuple(x for x, is_fed in zip(operands, op["feeds"], strict=True) if not is_fed)
+    return {buffer for x in operands if (buffer := buffer_of[x]) and buffer.size == x.size}
 
 
-def _inner_growth(op: Op, memory: _Memory) -> int:
+def _inner_peak(op: Op, memory: _Memory) -> _Peak:
+    """What an op takes while it runs, beyond its operands and results."""
     if op.name == "while":
         condition, body = op.regions
-        return max(_growth(condition, (), memory), _growth(body, body.parameters, memory))
-    if op.name == "case":  # A branch's results are the op's own, which are counted already.
-        most = max(_growth(branch, (), memory) for branch in op.regions)
-        return max(0, most - sum(map(memory.size, op.results)))
-    return 0
+        changing = [x for at, x in enumerate(body.parameters) if not places.is_invariant(op, at)]
+        peaks = _peak(condition, (), memory), _peak(body, changing, memory)
+        peak = max(peaks, key=lambda each: each.growth)
+        # A pipelined transfer has a second buffer, for the turn that it is ahead or behind.
+        pipelined = (each for each in body.ops if each.get("pipelined") and memory.is_hbm)
+        extra = sum(memory.size(x) for each in pipelined for x in each.operands + each.results)
+        return _Peak(peak.growth + extra, peak.arrays)
+    if op.name == "case" or (op.name == "matmul_fusion" and not memory.is_hbm):
+        peak = max((_peak(region, (), memory) for region in op.regions), key=lambda x: x.growth)
+        # A region's results are the op's own, which are counted already.
+        return _Peak(max(0, peak.growth - sum(map(memory.size, op.results))), peak.arrays)
+    return _Peak(0 if memory.is_hbm else _numpy_scratch(op))
 
 
-def _buffers(block: Block) -> dict[Value, Value | None]:
-    """For each value, the value whose memory holds it, or None if it is made on the fly."""
-    stored = _must_be_stored(block)
-    buffer_of: dict[Value, Value | None] = {value: value for value in block.parameters}
-    for op in block.ops:
-        for at, result in enumerate(op.results):
-            if op.name in ("optimization_barrier", "reshape") or _is_invariant(op, at):
-                buffer_of[result] = buffer_of[op.operands[at]]
-            elif op.name in movement.VIEWS and result not in stored:
-                buffer_of[result] = buffer_of[op.operands[0]] if op.operands else None
-            else:
-                buffer_of[result] = result
-    return buffer_of
-
-
-def _is_invariant(op: Op, at: int) -> bool:
-    return op.name == "while" and op.regions[1].results[at] is op.regions[1].parameters[at]
-
-
-def _must_be_stored(block: Block) -> set[Value]:
-    """Values that some op needs in memory as they are, and cannot read through a view."""
-    stored = set(block.results)
-    for op in reversed(block.ops):
-        takes_buffers = op.name in (*collectives.RULES, "case", "optimization_barrier", "while")
-        if takes_buffers or (op.name == "reshape" and op.result in stored):
-            stored.update(op.operands)
-    return stored
+def _numpy_scratch(op: Op) -> int:
+    """The RAM that NumPy takes in passing: copies widened to f32, and scatter's positions."""
+    if op.name in ("convolution", "dot_general", "reduce", "reduce_window", "scatter", "sort"):
+        return 6 * sum(value.size for value in op.operands)
+    return sum(value.host_bytes for value in op.results) if op.name in collectives.RULES else 0

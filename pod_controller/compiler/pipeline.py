@@ -1,10 +1,12 @@
-"""The whole compiler: partition, import, passes and memory plan."""
+"""The whole compiler: partition, import, passes, memory plan and schedule."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
@@ -12,41 +14,99 @@ from jax.interpreters.mlir import make_ir_context
 from chip_worker import encoding
 from chip_worker.errors import used_at
 from chip_worker.hardware import Slice
-from chip_worker.program import Block, Value
+from chip_worker.program import Block, Op, Value
 from pod_controller.compiler import memory, passes
-from pod_controller.compiler.frontend import attributes, importer, partition
+from pod_controller.compiler import placement as places
+from pod_controller.compiler.cost.network import Network
+from pod_controller.compiler.cost.schedule import Schedule
+from pod_controller.compiler.frontend import attributes, importer, offload, partition
+from pod_controller.compiler.placement import Placement
 from pod_proto import compiler_pb2
 from pod_proto.compiler_pb2 import Port
 
 
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What chips execute and the cost model times: one and the same."""
+
+    main: Block
+    placement: Placement
+    memory: compiler_pb2.MemoryPlan
+
+
 def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compiled:
-    partitioned = partition.partition(request)
-    with make_ir_context() as context:
-        imported = importer.import_module(ir.Module.parse(partitioned.module), len(request.devices))
-        # Partitioning forgets donation and memory kinds, so they come from the program as sent.
-        whole: Any = stablehlo.deserialize_portable_artifact(context, request.module)
-        name = whole.operation.attributes["sym_name"].value
-        main: Any = ir.SymbolTable(whole.operation)["main"]
-        parameters = _ports(
-            main,
-            "arg_attrs",
-            main.type.inputs,
-            imported.parameters,
-            partitioned.parameter_shardings,
+    compiled, imported = read_program(request)
+    network = Network(Slice.from_json(request.slice), np.array(request.devices))
+    plan = plan_program(imported, compiled, network)
+    schedule = Schedule(plan.main, plan.placement, network)
+    compiled.MergeFrom(
+        compiler_pb2.Compiled(
+            program=encoding.encode(plan.main),
+            memory=plan.memory,
+            warnings=_warnings(imported, len(request.devices)),
+            parts=schedule.to_proto(),
+            assumptions=dict.fromkeys(schedule.assumptions),
         )
-        results = _ports(
-            main, "res_attrs", main.type.results, imported.results, partitioned.result_shardings
-        )
-    _withdraw_useless_donations(parameters, results)
-    program = passes.lower(imported, Slice.from_json(request.slice).chip, len(request.devices))
-    return compiler_pb2.Compiled(
-        name=name,
-        program=encoding.encode(program),
-        parameters=parameters,
-        results=results,
-        memory=memory.plan_memory(program, parameters, results),
-        warnings=_warnings(imported, len(request.devices)),
     )
+    return compiled
+
+
+def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Compiled, Block]:
+    """The program's name and ports, and its ops for one device."""
+    with make_ir_context() as context:
+        whole: Any = stablehlo.deserialize_portable_artifact(context, request.module)
+        parts = partition.partition(offload.protect_transfers(whole, request.module), request)
+        block = importer.import_module(ir.Module.parse(parts.module), len(request.devices))
+        # Partitioning forgets donation and memory kinds, so they come from the program as sent.
+        main: Any = ir.SymbolTable(whole.operation)["main"]
+        inputs = _ports(
+            main, "arg_attrs", main.type.inputs, block.parameters, parts.parameter_shardings
+        )
+        outputs = _ports(
+            main, "res_attrs", main.type.results, block.results, parts.result_shardings
+        )
+        name = whole.operation.attributes["sym_name"].value
+    _withdraw_useless_donations(inputs, outputs)
+    sources = {value: op.source for op in block.ops for value in op.results}
+    for port, value in zip(outputs, block.results, strict=True):
+        port.source = sources.get(value) or name
+    return compiler_pb2.Compiled(name=name, parameters=inputs, results=outputs), block
+
+
+def plan_program(imported: Block, ports: compiler_pb2.Compiled, network: Network) -> Plan:
+    chip = network.pod.chip
+    given = zip(imported.parameters, ports.parameters, strict=True)
+    borrowed = frozenset(value for value, port in given if not port.donated)
+    lowered = passes.lower(_with_own_results(imported, borrowed), chip, len(network.devices))
+    ends = zip(
+        lowered.parameters + lowered.results, (*ports.parameters, *ports.results), strict=True
+    )
+    host = places.on_host(lowered, [value for value, port in ends if port.memory_kind != "device"])
+    placement = Placement(host=host, borrowed=borrowed)
+
+    def placed(main: Block) -> Plan:
+        filled = places.keep_on_chip(main, placement, chip)
+        return Plan(main, filled, memory.plan_memory(main, filled))
+
+    plan = placed(passes.overlap_transfers(lowered, placement, network))
+    if plan.memory.peak_bytes <= chip.hbm_bytes:
+        return plan
+    # Overlap costs memory, and a slow program is better than one that does not fit.
+    plain = placed(lowered)
+    return plain if plain.memory.peak_bytes <= chip.hbm_bytes else plan
+
+
+def _with_own_results(main: Block, borrowed: frozenset[Value]) -> Block:
+    """Copies each result that would share its memory with an argument or another result."""
+    buffer_of = places.buffers(main)
+    taken: set[Value | None] = set(borrowed)
+    ops, results = list(main.ops), []
+    for value in main.results:
+        if buffer_of[value] in taken:
+            ops.append(Op("copy", (value,), (value.like(),)))
+        results.append(ops[-1].result if buffer_of[value] in taken else value)
+        taken.add(buffer_of[value])
+    return Block(main.parameters, tuple(ops), tuple(results))
 
 
 def _ports(

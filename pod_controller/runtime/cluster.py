@@ -16,40 +16,40 @@ _SMALLEST_OBJECT_STORE = 75 << 20  # Tensors travel over gRPC, so the store stay
 _START_SECONDS_PER_CHIP = 60
 
 
-class Cluster:
-    """Create it on the main thread: Ray's processes die with the thread that made them."""
+_actors: list[Any] = []  # Ray ends an actor when its last handle goes.
 
-    def __init__(self, pod: Slice, folder: Path) -> None:
-        self._pod = pod
-        self._actors: list[Any] = []  # Ray ends an actor when its last handle goes.
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            num_cpus=0,
-            num_gpus=0,
-            # Ray looks for real TPUs, and asks the cloud about them, unless it is told of none.
-            resources={"chip": pod.chips, "TPU": 0},
-            object_store_memory=_SMALLEST_OBJECT_STORE,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(folder / "ray"),
+
+async def start_chips(
+    pod: Slice, folder: Path, token: str, report: Callable[[int], None]
+) -> list[str]:
+    """Returns the chips' addresses, and reports how many are up as they come.
+
+    Call it on the main thread: Ray's processes die with the thread that made them.
+    """
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        num_cpus=0,
+        num_gpus=0,
+        # Ray looks for real TPUs, and asks the cloud about them, unless it is told of none.
+        resources={"chip": pod.chips, "TPU": 0},
+        object_store_memory=_SMALLEST_OBJECT_STORE,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _temp_dir=str(folder / "ray"),
+    )
+    actor: Any = ray.remote(num_cpus=0, resources={"chip": 1})(ChipServer)
+    _actors[:] = [actor.remote(pod.to_json(), chip, token) for chip in range(pod.chips)]
+    answers = [asyncio.ensure_future(chip.address.remote()) for chip in _actors]
+    pending = set(answers)
+    while pending:
+        report(len(answers) - len(pending))
+        done, pending = await asyncio.wait(
+            pending, timeout=_START_SECONDS_PER_CHIP, return_when=asyncio.FIRST_COMPLETED
         )
-
-    async def start_chips(self, token: str, report: Callable[[int], None]) -> list[str]:
-        """Returns the chips' addresses, and reports how many are up as they come."""
-        actor: Any = ray.remote(num_cpus=0, resources={"chip": 1})(ChipServer)
-        pod_json = self._pod.to_json()
-        self._actors = [actor.remote(pod_json, chip, token) for chip in range(self._pod.chips)]
-        answers = [asyncio.ensure_future(chip.address.remote()) for chip in self._actors]
-        pending = set(answers)
-        while pending:
-            report(len(answers) - len(pending))
-            done, pending = await asyncio.wait(
-                pending, timeout=_START_SECONDS_PER_CHIP, return_when=asyncio.FIRST_COMPLETED
-            )
-            for answer in done or pending:
-                if not done or answer.exception():
-                    why = answer.exception() if done else f"{_START_SECONDS_PER_CHIP} s passed"
-                    chip = self._pod.describe_chip(answers.index(answer))
-                    raise PodError(Code.UNAVAILABLE, f"Could not start {chip}: {why}")
-        return [answer.result() for answer in answers]
+        for answer in done or pending:
+            if not done or answer.exception():
+                why = answer.exception() if done else f"{_START_SECONDS_PER_CHIP} s passed"
+                chip = pod.describe_chip(answers.index(answer))
+                raise PodError(Code.UNAVAILABLE, f"Could not start {chip}: {why}")
+    return [answer.result() for answer in answers]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from chip_worker.errors import Code, PodError, format_bytes
-from chip_worker.hardware import Slice
+from chip_worker.errors import Code, PodError
+from chip_worker.hardware import Slice, format_bytes
 
 # Idle sizes, rounded up from what benchmarks/startup.py reports.
 _CHIP_BYTES = 64 << 20

@@ -1,7 +1,7 @@
 """One piece of work that several devices do together."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from chip_worker.errors import PodError
 from pod_controller.runtime.connection import ChipConnection
@@ -10,12 +10,15 @@ from pod_proto.chip_pb2 import Command, Reply
 
 
 class Run:
-    def __init__(self, owner: object, chips: Mapping[int, ChipConnection]) -> None:
+    def __init__(
+        self, owner: object, chips: Mapping[int, ChipConnection], outcome: Outcome
+    ) -> None:
         self.owner = owner
         self.devices = list(chips)
         self.number = 0  # Until it starts.
-        self.outcome = Outcome()  # Known at the first failure,
+        self.outcome = outcome  # Known at the first failure,
         self.finished = Outcome()  # though other devices may take longer to stop.
+        self.on_success: Callable[[Sequence[Reply]], None] = lambda replies: None
         self._chips = chips
 
     async def perform(self, number: int, commands: Mapping[int, Command]) -> None:
@@ -27,6 +30,7 @@ class Run:
             await reply
             self._check(reply)
         if not self.outcome.done():
+            self.on_success([reply.result() for reply in replies])
             self.outcome.set_result(None)
 
     def _check(self, reply: asyncio.Future[Reply]) -> None:

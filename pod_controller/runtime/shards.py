@@ -1,6 +1,8 @@
 """What lives on chips, as the controller knows it: shards of arrays, and loaded programs."""
 
 import asyncio
+import collections
+import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -24,8 +26,9 @@ async def first_failure(outcomes: Iterable[Outcome]) -> PodError | None:
     return None
 
 
-def hbm_size(value: Value, memory_kind: str) -> int:
-    return hbm.footprint(value.dtype, value.shape) if memory_kind == "device" else 0
+def resident(value: Value, memory_kind: str, source: str) -> hbm.Resident:
+    size = hbm.footprint(value.dtype, value.shape) if memory_kind == "device" else 0
+    return hbm.Resident(size, value.host_bytes, str(value), source)
 
 
 class Shard:
@@ -36,20 +39,28 @@ class Shard:
     data for as long as this object lives, since queued work may still have to read it.
     """
 
+    ancestry: frozenset[bytes] = frozenset()  # See `steps`.
+
     def __init__(
-        self, account: hbm.Hbm, chip: ChipConnection, value: Value, memory_kind: str, made: Outcome
+        self,
+        account: hbm.Hbm,
+        garbage: collections.deque[int],
+        value: Value,
+        memory_kind: str,
+        resident: hbm.Resident,
+        made: Outcome,
     ) -> None:
         self.buffer = next(_numbers)
         self.device = account.device
-        self.chip = chip
         self.value = value
         self.memory_kind = memory_kind
+        self.resident = resident
         self.made = made
         self.is_released = False
         self._account = account
-        self._size = hbm_size(value, memory_kind)
+        self._garbage = garbage
         self._holders = 0
-        account.allocate(self._size)
+        account.allocate(resident)
 
     def hold(self) -> None:
         self._holders += 1
@@ -62,17 +73,10 @@ class Shard:
     def release(self) -> None:
         if not self.is_released:
             self.is_released = True
-            self._account.release(self._size)
+            self._account.release(self.resident)
 
     def __del__(self) -> None:
-        self.chip.freed_buffers.append(self.buffer)
-
-
-async def wait_until_ready(shards: Sequence[Shard]) -> None:
-    failure = await first_failure(dict.fromkeys(shard.made for shard in shards))
-    for error in (failure, *(shard.chip.loss for shard in shards)):
-        if error:
-            raise error.copy()
+        self._garbage.append(self.buffer)
 
 
 def deleted() -> PodError:
@@ -86,16 +90,20 @@ class Executable:
         self.number = next(_numbers)
         self.compiled = compiled
         self.devices = list(devices)
+        identity = compiled.SerializeToString() + str(self.devices).encode()
+        self.fingerprint = hashlib.sha256(identity).hexdigest().encode()
+        values = (encoding.decode_type(port.shard) for port in compiled.results)
         self.results = [
-            (encoding.decode_type(port.shard), port.memory_kind) for port in compiled.results
+            (value, port.memory_kind, resident(value, port.memory_kind, port.source))
+            for value, port in zip(values, compiled.results, strict=True)
+        ]
+        self.temporaries = [
+            hbm.Resident(array.bytes, array.unpadded_bytes, array.type, array.source)
+            for array in compiled.memory.largest
         ]
         self.donated = [at for at, port in enumerate(compiled.parameters) if port.donated]
         self.is_loaded = False
         self.sent_to: set[ChipConnection] = set()
-
-    def note_outcome(self, outcome: Outcome) -> None:
-        """Only a run that succeeds shows that every device has the program."""
-        self.is_loaded |= outcome.result() is None
 
     def __del__(self) -> None:
         for chip in self.sent_to:

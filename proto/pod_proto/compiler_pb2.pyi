@@ -71,10 +71,13 @@ class Port(_message.Message):
     OP_SHARDING_FIELD_NUMBER: _builtins.int
     MEMORY_KIND_FIELD_NUMBER: _builtins.int
     DONATED_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     op_sharding: _builtins.bytes
     """XLA's OpSharding."""
     memory_kind: _builtins.str
     donated: _builtins.bool
+    source: _builtins.str
+    """Of a result."""
     @_builtins.property
     def whole(self) -> _program_pb2.ArrayType: ...
     @_builtins.property
@@ -87,10 +90,11 @@ class Port(_message.Message):
         op_sharding: _builtins.bytes = ...,
         memory_kind: _builtins.str = ...,
         donated: _builtins.bool = ...,
+        source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard", "whole", b"whole"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["donated", b"donated", "memory_kind", b"memory_kind", "op_sharding", b"op_sharding", "shard", b"shard", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["donated", b"donated", "memory_kind", b"memory_kind", "op_sharding", b"op_sharding", "shard", b"shard", "source", b"source", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -102,11 +106,38 @@ class MemoryPlan(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Array(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TYPE_FIELD_NUMBER: _builtins.int
+        BYTES_FIELD_NUMBER: _builtins.int
+        UNPADDED_BYTES_FIELD_NUMBER: _builtins.int
+        SOURCE_FIELD_NUMBER: _builtins.int
+        type: _builtins.str
+        bytes: _builtins.int
+        unpadded_bytes: _builtins.int
+        source: _builtins.str
+        def __init__(
+            self,
+            *,
+            type: _builtins.str = ...,
+            bytes: _builtins.int = ...,
+            unpadded_bytes: _builtins.int = ...,
+            source: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "source", b"source", "type", b"type", "unpadded_bytes", b"unpadded_bytes"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ARGUMENT_BYTES_FIELD_NUMBER: _builtins.int
     OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
     ALIASED_BYTES_FIELD_NUMBER: _builtins.int
     PEAK_BYTES_FIELD_NUMBER: _builtins.int
     HOST_BYTES_FIELD_NUMBER: _builtins.int
+    LARGEST_FIELD_NUMBER: _builtins.int
     argument_bytes: _builtins.int
     output_bytes: _builtins.int
     aliased_bytes: _builtins.int
@@ -115,6 +146,10 @@ class MemoryPlan(_message.Message):
     """Arguments included."""
     host_bytes: _builtins.int
     """The RAM that emulating the program takes, beyond its arguments."""
+    @_builtins.property
+    def largest(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryPlan.Array]:
+        """Of those that the program makes and has alive at its peak."""
+
     def __init__(
         self,
         *,
@@ -123,14 +158,125 @@ class MemoryPlan(_message.Message):
         aliased_bytes: _builtins.int = ...,
         peak_bytes: _builtins.int = ...,
         host_bytes: _builtins.int = ...,
+        largest: _abc.Iterable[Global___MemoryPlan.Array] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "host_bytes", b"host_bytes", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "host_bytes", b"host_bytes", "largest", b"largest", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MemoryPlan: _TypeAlias = MemoryPlan  # noqa: Y015
+
+@_typing.final
+class Collective(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OP_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    GROUP_SIZE_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    op: _builtins.str
+    bytes: _builtins.int
+    group_size: _builtins.int
+    count: _builtins.float
+    seconds: _builtins.float
+    """For all `count` of them."""
+    source: _builtins.str
+    def __init__(
+        self,
+        *,
+        op: _builtins.str = ...,
+        bytes: _builtins.int = ...,
+        group_size: _builtins.int = ...,
+        count: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+        source: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "count", b"count", "group_size", b"group_size", "op", b"op", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Collective: _TypeAlias = Collective  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """The modelled cost of running a part of a program once, on one device. The first part runs once in
+    each execution. The others are loop bodies and branches that run as often as the data decides.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Link(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CHIP_FIELD_NUMBER: _builtins.int
+        NEIGHBOUR_FIELD_NUMBER: _builtins.int
+        BYTES_FIELD_NUMBER: _builtins.int
+        chip: _builtins.int
+        neighbour: _builtins.int
+        bytes: _builtins.float
+        def __init__(
+            self,
+            *,
+            chip: _builtins.int = ...,
+            neighbour: _builtins.int = ...,
+            bytes: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "chip", b"chip", "neighbour", b"neighbour"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ASSUMED_COUNT_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    EXPOSED_SECONDS_FIELD_NUMBER: _builtins.int
+    FLOPS_FIELD_NUMBER: _builtins.int
+    MXU_SECONDS_FIELD_NUMBER: _builtins.int
+    HBM_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_BYTES_FIELD_NUMBER: _builtins.int
+    COLLECTIVES_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
+    assumed_count: _builtins.float
+    """In an estimate."""
+    seconds: _builtins.float
+    exposed_seconds: _builtins.float
+    """In which the core waits for a transfer."""
+    flops: _builtins.float
+    mxu_seconds: _builtins.float
+    hbm_bytes: _builtins.float
+    host_bytes: _builtins.float
+    """Over PCIe."""
+    @_builtins.property
+    def collectives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Collective]: ...
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part.Link]: ...
+    def __init__(
+        self,
+        *,
+        assumed_count: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+        exposed_seconds: _builtins.float = ...,
+        flops: _builtins.float = ...,
+        mxu_seconds: _builtins.float = ...,
+        hbm_bytes: _builtins.float = ...,
+        host_bytes: _builtins.float = ...,
+        collectives: _abc.Iterable[Global___Collective] | None = ...,
+        links: _abc.Iterable[Global___Part.Link] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_count", b"assumed_count", "collectives", b"collectives", "exposed_seconds", b"exposed_seconds", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "host_bytes", b"host_bytes", "links", b"links", "mxu_seconds", b"mxu_seconds", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
 class Compiled(_message.Message):
@@ -142,6 +288,8 @@ class Compiled(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    ASSUMPTIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
@@ -153,6 +301,12 @@ class Compiled(_message.Message):
     def memory(self) -> Global___MemoryPlan: ...
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
+    @_builtins.property
+    def assumptions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """That the parts' assumed counts rest on."""
+
     def __init__(
         self,
         *,
@@ -162,10 +316,12 @@ class Compiled(_message.Message):
         results: _abc.Iterable[Global___Port] | None = ...,
         memory: Global___MemoryPlan | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        parts: _abc.Iterable[Global___Part] | None = ...,
+        assumptions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "name", b"name", "parameters", b"parameters", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

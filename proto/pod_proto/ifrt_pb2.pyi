@@ -1151,6 +1151,7 @@ class Request(_message.Message):
     COPY_ARRAYS_FIELD_NUMBER: _builtins.int
     MAKE_SHARDED_ARRAYS_FIELD_NUMBER: _builtins.int
     DEFAULT_LAYOUT_FIELD_NUMBER: _builtins.int
+    COST_ANALYSIS_FIELD_NUMBER: _builtins.int
     PROGRAM_TEXT_FIELD_NUMBER: _builtins.int
     EXECUTE_RESULT_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -1194,6 +1195,8 @@ class Request(_message.Message):
     @_builtins.property
     def default_layout(self) -> Global___Request.DefaultLayout: ...
     @_builtins.property
+    def cost_analysis(self) -> Global___Handle: ...
+    @_builtins.property
     def program_text(self) -> Global___Handle: ...
     @_builtins.property
     def execute_result(self) -> Global___Handle: ...
@@ -1220,14 +1223,15 @@ class Request(_message.Message):
         copy_arrays: Global___Request.CopyArrays | None = ...,
         make_sharded_arrays: Global___Request.MakeShardedArrays | None = ...,
         default_layout: Global___Request.DefaultLayout | None = ...,
+        cost_analysis: Global___Handle | None = ...,
         program_text: Global___Handle | None = ...,
         execute_result: Global___Handle | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "cost_analysis", b"cost_analysis", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "cost_analysis", b"cost_analysis", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "remap", "copy_arrays", "make_sharded_arrays", "default_layout", "program_text", "execute_result"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "remap", "copy_arrays", "make_sharded_arrays", "default_layout", "cost_analysis", "program_text", "execute_result"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1662,6 +1666,24 @@ class Response(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class CostAnalysis(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        FIGURES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def figures(self) -> Global___Attributes: ...
+        def __init__(
+            self,
+            *,
+            figures: Global___Attributes | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["figures", b"figures"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["figures", b"figures"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class ProgramText(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -1698,6 +1720,7 @@ class Response(_message.Message):
     COPY_ARRAYS_FIELD_NUMBER: _builtins.int
     MAKE_SHARDED_ARRAYS_FIELD_NUMBER: _builtins.int
     DEFAULT_LAYOUT_FIELD_NUMBER: _builtins.int
+    COST_ANALYSIS_FIELD_NUMBER: _builtins.int
     PROGRAM_TEXT_FIELD_NUMBER: _builtins.int
     EXECUTE_RESULT_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -1741,6 +1764,8 @@ class Response(_message.Message):
     @_builtins.property
     def default_layout(self) -> Global___Bytes: ...
     @_builtins.property
+    def cost_analysis(self) -> Global___Response.CostAnalysis: ...
+    @_builtins.property
     def program_text(self) -> Global___Response.ProgramText: ...
     @_builtins.property
     def execute_result(self) -> Global___Nothing: ...
@@ -1767,14 +1792,15 @@ class Response(_message.Message):
         copy_arrays: Global___Nothing | None = ...,
         make_sharded_arrays: Global___Nothing | None = ...,
         default_layout: Global___Bytes | None = ...,
+        cost_analysis: Global___Response.CostAnalysis | None = ...,
         program_text: Global___Response.ProgramText | None = ...,
         execute_result: Global___Nothing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "cost_analysis", b"cost_analysis", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assemble", b"assemble", "check_future", b"check_future", "check_ready", b"check_ready", "compile", b"compile", "copy_arrays", b"copy_arrays", "copy_to_host", b"copy_to_host", "cost_analysis", b"cost_analysis", "default_layout", b"default_layout", "delete", b"delete", "destruct", b"destruct", "disassemble", b"disassemble", "execute", b"execute", "execute_result", b"execute_result", "first_shard", b"first_shard", "header", b"header", "init", b"init", "is_deleted", b"is_deleted", "kind", b"kind", "make_array", b"make_array", "make_sharded_arrays", b"make_sharded_arrays", "metadata", b"metadata", "program_text", b"program_text", "remap", b"remap", "unload", b"unload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "remap", "copy_arrays", "make_sharded_arrays", "default_layout", "program_text", "execute_result"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["init", "check_future", "make_array", "assemble", "copy_to_host", "disassemble", "check_ready", "delete", "is_deleted", "destruct", "compile", "metadata", "execute", "unload", "first_shard", "remap", "copy_arrays", "make_sharded_arrays", "default_layout", "cost_analysis", "program_text", "execute_result"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

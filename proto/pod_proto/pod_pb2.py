@@ -23,23 +23,28 @@ _sym_db = _symbol_database.Default()
 
 
 from pod_proto import chip_pb2 as pod__proto_dot_chip__pb2
+from pod_proto import compiler_pb2 as pod__proto_dot_compiler__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/pod.proto\x12\x06podsim\x1a\x14pod_proto/chip.proto\"\x0f\n\rStatusRequest\"G\n\tPodStatus\x12!\n\x05\x63hips\x18\x01 \x03(\x0b\x32\x12.podsim.ChipStatus\x12\x17\n\x0fsessions_opened\x18\x02 \x01(\x03\"\x1f\n\rMemoryRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\x05\"\x82\x01\n\x0c\x44\x65viceMemory\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x12\n\npeak_bytes\x18\x02 \x01(\x03\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llocations\x18\x04 \x01(\x03\x12 \n\x18largest_allocation_bytes\x18\x05 \x01(\x03\x32v\n\x03Pod\x12\x35\n\tGetStatus\x12\x15.podsim.StatusRequest\x1a\x11.podsim.PodStatus\x12\x38\n\tGetMemory\x12\x15.podsim.MemoryRequest\x1a\x14.podsim.DeviceMemoryb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/pod.proto\x12\x06podsim\x1a\x14pod_proto/chip.proto\x1a\x18pod_proto/compiler.proto\"\x0f\n\rReportRequest\"\x16\n\x06Report\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"G\n\tPodStatus\x12!\n\x05\x63hips\x18\x01 \x03(\x0b\x32\x12.podsim.ChipStatus\x12\x17\n\x0fsessions_opened\x18\x02 \x01(\x03\"\x1f\n\rMemoryRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\x05\"\x82\x01\n\x0c\x44\x65viceMemory\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x12\n\npeak_bytes\x18\x02 \x01(\x03\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llocations\x18\x04 \x01(\x03\x12 \n\x18largest_allocation_bytes\x18\x05 \x01(\x03\x32\xde\x01\n\x03Pod\x12\x35\n\tGetStatus\x12\x15.podsim.StatusRequest\x1a\x11.podsim.PodStatus\x12\x38\n\tGetMemory\x12\x15.podsim.MemoryRequest\x1a\x14.podsim.DeviceMemory\x12\x32\n\tGetReport\x12\x15.podsim.ReportRequest\x1a\x0e.podsim.Report\x12\x32\n\x08\x45stimate\x12\x16.podsim.CompileRequest\x1a\x0e.podsim.Reportb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pod_proto.pod_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STATUSREQUEST']._serialized_start=53
-  _globals['_STATUSREQUEST']._serialized_end=68
-  _globals['_PODSTATUS']._serialized_start=70
-  _globals['_PODSTATUS']._serialized_end=141
-  _globals['_MEMORYREQUEST']._serialized_start=143
-  _globals['_MEMORYREQUEST']._serialized_end=174
-  _globals['_DEVICEMEMORY']._serialized_start=177
-  _globals['_DEVICEMEMORY']._serialized_end=307
-  _globals['_POD']._serialized_start=309
-  _globals['_POD']._serialized_end=427
+  _globals['_REPORTREQUEST']._serialized_start=79
+  _globals['_REPORTREQUEST']._serialized_end=94
+  _globals['_REPORT']._serialized_start=96
+  _globals['_REPORT']._serialized_end=118
+  _globals['_STATUSREQUEST']._serialized_start=120
+  _globals['_STATUSREQUEST']._serialized_end=135
+  _globals['_PODSTATUS']._serialized_start=137
+  _globals['_PODSTATUS']._serialized_end=208
+  _globals['_MEMORYREQUEST']._serialized_start=210
+  _globals['_MEMORYREQUEST']._serialized_end=241
+  _globals['_DEVICEMEMORY']._serialized_start=244
+  _globals['_DEVICEMEMORY']._serialized_end=374
+  _globals['_POD']._serialized_start=377
+  _globals['_POD']._serialized_end=599
 # @@protoc_insertion_point(module_scope)

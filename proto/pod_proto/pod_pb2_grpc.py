@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from pod_proto import compiler_pb2 as pod__proto_dot_compiler__pb2
 from pod_proto import pod_pb2 as pod__proto_dot_pod__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -44,6 +45,16 @@ class PodStub:
                 request_serializer=pod__proto_dot_pod__pb2.MemoryRequest.SerializeToString,
                 response_deserializer=pod__proto_dot_pod__pb2.DeviceMemory.FromString,
                 _registered_method=True)
+        self.GetReport = channel.unary_unary(
+                '/podsim.Pod/GetReport',
+                request_serializer=pod__proto_dot_pod__pb2.ReportRequest.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
+                _registered_method=True)
+        self.Estimate = channel.unary_unary(
+                '/podsim.Pod/Estimate',
+                request_serializer=pod__proto_dot_compiler__pb2.CompileRequest.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
+                _registered_method=True)
 
 
 class PodServicer:
@@ -61,6 +72,20 @@ class PodServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetReport(self, request, context):
+        """Of every program that JAX has run here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Estimate(self, request, context):
+        """Of one program, on any slice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PodServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -73,6 +98,16 @@ def add_PodServicer_to_server(servicer, server):
                     servicer.GetMemory,
                     request_deserializer=pod__proto_dot_pod__pb2.MemoryRequest.FromString,
                     response_serializer=pod__proto_dot_pod__pb2.DeviceMemory.SerializeToString,
+            ),
+            'GetReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReport,
+                    request_deserializer=pod__proto_dot_pod__pb2.ReportRequest.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
+            ),
+            'Estimate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Estimate,
+                    request_deserializer=pod__proto_dot_compiler__pb2.CompileRequest.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -129,6 +164,60 @@ class Pod:
             '/podsim.Pod/GetMemory',
             pod__proto_dot_pod__pb2.MemoryRequest.SerializeToString,
             pod__proto_dot_pod__pb2.DeviceMemory.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/GetReport',
+            pod__proto_dot_pod__pb2.ReportRequest.SerializeToString,
+            pod__proto_dot_pod__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Estimate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/Estimate',
+            pod__proto_dot_compiler__pb2.CompileRequest.SerializeToString,
+            pod__proto_dot_pod__pb2.Report.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ The controller's API for the SDK and the command line. Every call needs the pod'
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from pod_proto import compiler_pb2 as _compiler_pb2
 from pod_proto import pod_pb2 as _pod_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -33,12 +34,20 @@ class PodStub:
     def __new__(cls, channel: _aio.Channel) -> PodAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_pod_pb2.StatusRequest, _pod_pb2.PodStatus]
     GetMemory: _grpc.UnaryUnaryMultiCallable[_pod_pb2.MemoryRequest, _pod_pb2.DeviceMemory]
+    GetReport: _grpc.UnaryUnaryMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Report]
+    """Of every program that JAX has run here."""
+    Estimate: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]
+    """Of one program, on any slice."""
 
 @_typing.type_check_only
 class PodAsyncStub(PodStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_pod_pb2.StatusRequest, _pod_pb2.PodStatus]  # type: ignore[assignment]
     GetMemory: _aio.UnaryUnaryMultiCallable[_pod_pb2.MemoryRequest, _pod_pb2.DeviceMemory]  # type: ignore[assignment]
+    GetReport: _aio.UnaryUnaryMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Report]  # type: ignore[assignment]
+    """Of every program that JAX has run here."""
+    Estimate: _aio.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]  # type: ignore[assignment]
+    """Of one program, on any slice."""
 
 class PodServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -54,5 +63,21 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         request: _pod_pb2.MemoryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.DeviceMemory, _abc.Awaitable[_pod_pb2.DeviceMemory]]: ...
+
+    @_abc_1.abstractmethod
+    def GetReport(
+        self,
+        request: _pod_pb2.ReportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
+        """Of every program that JAX has run here."""
+
+    @_abc_1.abstractmethod
+    def Estimate(
+        self,
+        request: _compiler_pb2.CompileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
+        """Of one program, on any slice."""
 
 def add_PodServicer_to_server(servicer: PodServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,5 +1,9 @@
-"""Collectives against NumPy, on routers that real gRPC links join within this process."""
+"""Collectives against NumPy, on routers that real gRPC links join within this process.
 
+Every one also checks that each link carried exactly the bytes that the cost model counts.
+"""
+
+import collections
 import functools
 import itertools
 from concurrent import futures
@@ -15,6 +19,7 @@ from chip_worker.network.exchange import Exchange
 from chip_worker.network.links import Router
 from chip_worker.network.plan import plan_collective
 from chip_worker.program import Op, Value
+from pod_controller.compiler.cost.network import Network
 from pod_proto import channels
 
 PODS = [
@@ -52,14 +57,26 @@ class Torus:
             exchange = Exchange(self.routers[self.pod.chip_of(device)], device, run, 0, 0)
             return collectives.RULES[name](op, seat)(exchange, [inputs[device, ...]])[0]
 
+        network, before = Network(self.pod, np.arange(self.pod.devices)), self.link_bytes()
         with futures.ThreadPoolExecutor(self.pod.devices) as threads:
             try:
-                return np.stack(list(threads.map(take_part, range(self.pod.devices), timeout=30)))
+                results = list(threads.map(take_part, range(self.pod.devices), timeout=30))
             finally:
                 for mailbox in (
                     box for router in self.routers for box in router.mailboxes.values()
                 ):
                     mailbox.close(run)
+        assert self.link_bytes() - before == network.links(network.transfer(op).sent)
+        return np.stack(results)
+
+    def link_bytes(self):
+        return collections.Counter(
+            {
+                (chip, neighbour): link.status().bytes_sent
+                for chip, router in enumerate(self.routers)
+                for neighbour, link in router.links.items()
+            }
+        )
 
 
 @pytest.fixture(scope="module", params=PODS, ids=lambda pod: f"{pod[0]}*{pod[1]}")

@@ -1,5 +1,6 @@
 """Ten steps of training on a pod, against the same steps on the CPU."""
 
+import collections
 import functools
 
 import jax
@@ -11,7 +12,7 @@ import pytest
 from flax import nnx
 
 import models
-from helpers import assert_close, make_mesh, normal, put, run_on
+from helpers import assert_close, make_mesh, normal, put, run_on, traffic_of
 
 # The mesh, and the axes over which a matrix's rows and columns are split.
 STRATEGIES = {
@@ -91,6 +92,22 @@ def assert_trains_as_on_the_cpu(make_model, strategy):
 @pytest.mark.parametrize("model", MODELS)
 def test_training_matches_the_cpu(pod, highest, model, strategy):
     assert_trains_as_on_the_cpu(MODELS[model], strategy)
+
+
+@pytest.mark.parametrize("model", ["transformer", "experts"])
+def test_each_link_carries_what_the_report_says(pod, model):
+    def modelled():
+        totals = collections.Counter()
+        for program in pod._client.report().programs:
+            totals.update(
+                {(x.chip, x.neighbour): x.bytes * program.executions for x in program.links}
+            )
+        return totals
+
+    before = modelled()
+    traffic = traffic_of(pod, lambda: train_on_pod(MODELS[model], "2D", steps=2))
+    assert collections.Counter(traffic) == modelled() - before
+    assert sum(traffic.values()) > 0
 
 
 def test_chips_with_two_devices(small_pod, highest):

@@ -21,6 +21,7 @@ from pod_proto import (
     channels,
     chip_pb2,
     chip_pb2_grpc,
+    compiler_pb2,
     ifrt_pb2,
     ifrt_pb2_grpc,
     pod_pb2,
@@ -46,6 +47,8 @@ def test_the_pod_api_and_chips_need_the_token(pod, metadata):
     with grpc.insecure_channel(pod.address, channels.OPTIONS) as channel:
         api = pod_pb2_grpc.PodStub(channel)
         assert refusal(lambda: api.GetStatus(pod_pb2.StatusRequest(), **options)) == denied
+        assert refusal(lambda: api.GetReport(pod_pb2.ReportRequest(), **options)) == denied
+        assert refusal(lambda: api.Estimate(compiler_pb2.CompileRequest(), **options)) == denied
         assert refusal(lambda: api.GetMemory(pod_pb2.MemoryRequest(), **options)) == denied
 
     def answers(port):
@@ -172,6 +175,7 @@ def test_nothing_is_left_behind(tmp_path, ending):
     script = write_script(
         tmp_path, "import sys, jax; print(jax.numpy.ones(2).sum(), flush=True); sys.stdin.read()"
     )
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs pass on "ignore".
     shared_memory = set(Path("/dev/shm").glob("*"))
     arguments = [*PODSIM, "run", "--slice", "v5e-1", script]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

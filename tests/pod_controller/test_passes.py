@@ -49,6 +49,20 @@ def test_a_sum_that_is_then_split_becomes_a_reduce_scatter(contracted, result, e
     assert_close(gram(put(x, mesh, contracted)), x.T @ x, 1e-4)
 
 
+def test_a_reduce_scatter_forms_through_a_transpose_and_a_conversion():
+    mesh, x, y = make_mesh(a=8), normal(512, 16), normal(512, 24)
+
+    def gradient(x, y):
+        whole = lax.with_sharding_constraint(
+            (x.T @ y).T.astype("f2"), jax.NamedSharding(mesh, jax.P())
+        )
+        return lax.with_sharding_constraint(whole, jax.NamedSharding(mesh, jax.P("a")))
+
+    arguments = put((x, y), mesh, "a")
+    assert collectives(jax.jit(gradient), *arguments) == ["reduce_scatter"]
+    assert_close(jax.jit(gradient)(*arguments), (y.T @ x).astype("f2"), 2e-3)
+
+
 def test_a_fully_sharded_gradient_crosses_the_links_once(pod):
     mesh = make_mesh(a=8)
     x = put(normal(1024, 64), mesh, "a")
@@ -75,7 +89,7 @@ def test_an_optimizer_update_is_one_kernel():
         mean, variance = 0.9 * mean + 0.1 * gradient, 0.99 * variance + 0.01 * gradient**2
         return weight - mean / (jnp.sqrt(variance) + 1e-8), mean, variance, (gradient**2).sum()
 
-    arguments = [shaped(512, 512)] * 4
+    arguments = [shaped(8192, 8192)] * 4
     assert op_names(jax.jit(adam), *arguments).count("fusion") == 1
     assert plan(adam, *arguments, donate_argnums=(0, 2, 3)).temp_size_in_bytes < 4096
 
@@ -96,14 +110,15 @@ def test_the_peak_counts_only_what_is_alive():
             x = x @ x
         return x
 
-    memory = plan(chain, shaped(512, 512))
-    assert (memory.argument_size_in_bytes, memory.output_size_in_bytes) == (MIB, MIB)
-    assert memory.temp_size_in_bytes == MIB
-    assert plan(chain, shaped(512, 512), donate_argnums=0).alias_size_in_bytes == MIB
+    x, size = shaped(8192, 8192), 256 * MIB  # Too large to stay in VMEM.
+    memory = plan(chain, x)
+    assert (memory.argument_size_in_bytes, memory.output_size_in_bytes) == (size, size)
+    assert memory.temp_size_in_bytes == size
+    assert plan(chain, x, donate_argnums=0).alias_size_in_bytes == size
 
 
 def test_views_take_no_memory():
-    assert plan(lambda x: (x[:, None] * x).sum(), shaped(4096)).temp_size_in_bytes < MIB
+    assert plan(lambda x: (x[:, None] * x).sum(), shaped(16384)).temp_size_in_bytes < MIB
 
 
 def test_a_scan_fills_its_output_in_place():
@@ -113,7 +128,7 @@ def test_a_scan_fills_its_output_in_place():
     text = program_text(jax.jit(powers), shaped(512, 512))
     assert "trip_count=50" in text
     assert "in_place=1" in text
-    assert plan(powers, shaped(512, 512)).temp_size_in_bytes < 4 * MIB
+    assert plan(powers, shaped(8192, 8192)).temp_size_in_bytes < 4 * 256 * MIB
 
 
 def test_a_loop_never_writes_into_its_arguments():
@@ -132,7 +147,7 @@ def test_remat_saves_memory():
                 x = wrap(lambda x, weight: jnp.sin(jnp.sin(x @ weight) @ weight))(x, weight)
             return x.sum()
 
-        return plan(jax.grad(loss), [shaped(128, 128)] * 12, shaped(8192, 128)).temp_size_in_bytes
+        return plan(jax.grad(loss), [shaped(128, 128)] * 12, shaped(2**19, 128)).temp_size_in_bytes
 
     assert peak(jax.checkpoint) < 0.6 * peak(lambda function: function)
 

@@ -13,7 +13,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -40,11 +39,17 @@ class _PatchJaxOnImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def _end_with(command: int) -> None:
-    """The command cannot end this process if it is itself killed outright."""
-    while os.getppid() == command:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGKILL)
+def _obey(pipe: int) -> None:
+    """The command writes to this pipe when the script has made enough steps.
+
+    It just closes if the command is killed outright, and so cannot end this process itself.
+    """
+    if not os.read(pipe, 1):
+        os.kill(os.getpid(), signal.SIGKILL)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)
 
 
 def _step_aside() -> None:
@@ -61,6 +66,7 @@ def _step_aside() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _PatchJaxOnImport())
-    _command = int(os.environ.pop("PODSIM_COMMAND_PID"))
-    threading.Thread(target=_end_with, args=(_command,), name="podsim", daemon=True).start()
+    _pipe = int(os.environ.pop("PODSIM_COMMAND_PIPE"))
+    os.set_inheritable(_pipe, False)
+    threading.Thread(target=_obey, args=(_pipe,), name="podsim", daemon=True).start()
     _step_aside()

@@ -64,11 +64,15 @@ def _read_constant(operation: Any) -> Array:
         return np.zeros(value.shape, value.dtype)
     # The bindings hand over only NumPy's own real types, so the others are read from their text.
     if dtypes.is_narrow(value.dtype) or value.dtype.kind in "bc":
-        text = operation.get_asm(use_local_scope=True).rpartition("dense<")[2]
-        flat = _parse_elements(text.partition(">")[0], value)
+        is_complex = value.dtype.kind == "c"  # Then even asking for the attribute fails.
+        text = (
+            operation.get_asm(use_local_scope=True) if is_complex else operation.attributes["value"]
+        )
+        flat = _parse_elements(str(text).rpartition("dense<")[2].partition(">")[0], value)
     else:
         attribute = operation.attributes["value"]
-        flat = np.asarray(attribute, value.dtype).flat[: 1 if attribute.is_splat else None]
+        array = np.asarray(memoryview(attribute))
+        flat = np.array(array.flat[:1] if attribute.is_splat else array, value.dtype)
     return flat.reshape(value.shape if flat.size == value.size else ())
 
 

@@ -15,14 +15,15 @@ from chip_worker.errors import unsupported
 from chip_worker.network import collectives
 from chip_worker.ops import elementwise
 from chip_worker.program import Block, Op, Value
+from pod_controller.compiler.frontend import offload
 from pod_controller.compiler.frontend.attributes import read_attributes, read_type
 from pod_controller.compiler.frontend.canonical import canonicalize
 from pod_controller.compiler.frontend.sources import user_line
 
-_KNOWN = {*ops.RULES, *elementwise.RULES, *collectives.RULES, *executor.DEVICE_RULES} - {"fusion"}
+_KNOWN = {*ops.RULES, *elementwise.RULES, *collectives.RULES, *executor.DEVICE_RULES}
 
 # Custom calls that only advise XLA, and return their operand.
-_ANNOTATIONS = ("LayoutConstraint", "MoveToDevice", "MoveToHost", "annotate_device_placement")
+_ANNOTATIONS = ("LayoutConstraint", "MoveToDevice", "MoveToHost")
 
 _CALLBACK = "host callbacks such as jax.debug.print and jax.pure_callback"
 _BETTER_NAMES = {"send": _CALLBACK, "recv": _CALLBACK}
@@ -86,6 +87,8 @@ class _Builder:
                 return self._zero(operation, operands)
             raise unsupported(f"the custom call `{name}`", source)
 
+        if name == "optimization_barrier":
+            name = offload.transfer_name(operation) or name
         results = tuple(read_type(result.type, source) for result in operation.results)
         op = Op(
             name, tuple(operands), results, read_attributes(operation, self._symbols), (), source

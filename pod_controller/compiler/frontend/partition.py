@@ -54,15 +54,15 @@ class Partitioned:
     result_shardings: list[bytes]
 
 
-def partition(request: compiler_pb2.CompileRequest) -> Partitioned:
-    hlo = _run_passes(request)
+def partition(whole: bytes, request: compiler_pb2.CompileRequest) -> Partitioned:
+    hlo = _run_passes(whole, request)
     module = HloModule.from_serialized_hlo_module_proto(hlo)
     parameters: list[Any] = []
     results: list[Any] = []
     if len(request.devices) > 1:
         parameters = module.spmd_parameters_shardings or []
-        if whole := module.spmd_output_sharding:
-            results = whole.tuple_shardings or [whole]
+        if output := module.spmd_output_sharding:
+            results = output.tuple_shardings or [output]
     return Partitioned(
         mlir.hlo_to_stablehlo(hlo),
         list(map(_serialize, parameters)),
@@ -70,7 +70,7 @@ def partition(request: compiler_pb2.CompileRequest) -> Partitioned:
     )
 
 
-def _run_passes(request: compiler_pb2.CompileRequest) -> bytes:
+def _run_passes(whole: bytes, request: compiler_pb2.CompileRequest) -> bytes:
     count = len(request.devices)
     options = backend.get_compile_options(
         num_replicas=1,
@@ -92,7 +92,7 @@ def _run_passes(request: compiler_pb2.CompileRequest) -> bytes:
     cpu = backend.get_backend("cpu")
     xla.register_hlo_module_transformation(take, name=_HOOK, platforms="cpu")
     try:
-        cpu.compile_and_load(request.module, cpu.devices()[:1] * count, options)
+        cpu.compile_and_load(whole, cpu.devices()[:1] * count, options)
     except jax.errors.JaxRuntimeError as error:
         if not taken:
             message = f"XLA could not partition the program: {error}"

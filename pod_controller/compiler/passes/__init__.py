@@ -1,37 +1,66 @@
 """What a TPU's compiler does after partitioning. Each pass is a function from block to block."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
+from functools import partial
 
 from chip_worker.hardware import Chip
 from chip_worker.program import Block
-from pod_controller.compiler.passes import combine, fuse, graph, loops, order, reduce_scatter, tile
+from pod_controller.compiler.cost.network import Network
+from pod_controller.compiler.passes import (
+    combine,
+    frequencies,
+    fuse,
+    graph,
+    loops,
+    matmul_fusion,
+    order,
+    overlap,
+    reduce_scatter,
+    tile,
+)
+from pod_controller.compiler.placement import Placement
+
+Pass = Callable[[Block], Block]
 
 
 def lower(main: Block, chip: Chip, partitions: int) -> Block:
-    passes: tuple[Callable[[Block], Block], ...] = (
-        functools.partial(reduce_scatter.form_reduce_scatters, partitions=partitions),
+    main = _everywhere(
+        main,
+        partial(reduce_scatter.form_reduce_scatters, partitions=partitions),
         graph.remove_dead_ops,
+        graph.fill_in_sources,
         loops.count_trips,
         loops.update_in_place,
+    )
+    return _everywhere(
+        frequencies.find_frequencies(main),
         combine.combine_gathers,
         combine.combine_reductions,
+        fuse.repeat_widening,
         fuse.fuse_kernels,
+        partial(tile.tile_kernels, vmem_bytes=chip.kernel_vmem_bytes),
+        matmul_fusion.fuse_matmuls,
+        partial(tile.tile_matmuls, vmem_bytes=chip.kernel_vmem_bytes),
         order.order_for_memory,
-        functools.partial(tile.tile_kernels, vmem_bytes=chip.vmem_bytes),
     )
-    for rewrite in passes:
-        main = _everywhere(rewrite, main)
-    return main
 
 
-def _everywhere(rewrite: Callable[[Block], Block], block: Block) -> Block:
-    """Applies a pass to the bodies of loops and branches, and then to the block around them."""
+def overlap_transfers(main: Block, placement: Placement, network: Network) -> Block:
+    """Trades memory for time. No value changes, so `placement` still holds."""
+    main = _everywhere(main, partial(overlap.pipeline_loops, placement=placement))
+    return _everywhere(main, partial(overlap.hide_transfers, placement=placement, network=network))
+
+
+def _everywhere(block: Block, *passes: Pass) -> Block:
+    """Applies passes to the bodies of loops and branches, and then to the block around them."""
     ops = tuple(
-        dataclasses.replace(op, regions=tuple(_everywhere(rewrite, inner) for inner in op.regions))
+        dataclasses.replace(op, regions=tuple(_everywhere(inner, *passes) for inner in op.regions))
         if op.name in ("case", "while")
         else op
         for op in block.ops
     )
-    return rewrite(graph.with_ops(block, ops))
+    block = graph.with_ops(block, ops)
+    for rewrite in passes:
+        block = rewrite(block)
+    return block

@@ -13,6 +13,23 @@ from chip_worker.program import Block, Op, Value
 from pod_controller.compiler.passes import graph
 
 
+def repeat_widening(block: Block) -> Block:
+    """Gives each reader of a widened array its own conversion, so that HBM holds the narrow one."""
+    widening = {
+        op.result: op
+        for op in block.ops
+        if op.name == "convert" and op.result.dtype.itemsize > op.operands[0].dtype.itemsize
+    }
+    uses, ops = graph.use_counts(block), []
+    for op in block.ops:
+        shared = (x for x in op.operands if x in widening and uses[x] > op.operands.count(x))
+        own = {value: value.like() for value in shared if _runs_in_kernel(op) and value.size > 1}
+        ops += [dataclasses.replace(widening[old], results=(new,)) for old, new in own.items()]
+        operands = tuple(own.get(value, value) for value in op.operands)
+        ops.append(dataclasses.replace(op, operands=operands) if own else op)
+    return graph.remove_dead_ops(graph.with_ops(block, ops))
+
+
 def fuse_kernels(block: Block) -> Block:
     height = graph.heights(block, lambda before, after: not _can_fuse(before, after))
     producer, uses = graph.producers(block.ops), graph.use_counts(block)
@@ -46,21 +63,33 @@ def _can_fuse(before: Op, after: Op) -> bool:
 
 
 def _kernel(ops: Sequence[Op], uses: collections.Counter[Value]) -> Op:
-    made = {op.result: op for op in ops}
+    made = {op.result for op in ops}
+    marked = [
+        op.with_attributes(exact_operand=1)
+        if op.name == "convert" and op.operands[0] not in made
+        else op
+        for op in ops
+    ]
+    inputs, region, outputs = enclose(marked, uses)
+    source = next((op.source for op in reversed(ops) if op.source), "")
+    return Op("fusion", inputs, outputs, {"shape": ops[0].operands[0].shape}, (region,), source)
+
+
+def enclose(
+    ops: Sequence[Op], uses: collections.Counter[Value]
+) -> tuple[tuple[Value, ...], Block, tuple[Value, ...]]:
+    """What `ops` read from outside, a copy of them as a region, and what others read of them."""
+    made = dict.fromkeys(value for op in ops for value in op.results)
     inner_uses = collections.Counter(value for op in ops for value in op.operands)
     inputs = tuple(value for value in inner_uses if value not in made)
     outputs = tuple(value for value in made if uses[value] > inner_uses[value])
+    copies = {value: value.like() for value in (*inputs, *made)}
 
-    inside = {value: value.like() for value in (*inputs, *made)}
-    body = []
-    for op in ops:
-        operands = tuple(inside[value] for value in op.operands)
-        inner = dataclasses.replace(op, operands=operands, results=(inside[op.result],))
-        if op.name == "convert" and op.operands[0] not in made:
-            inner = inner.with_attributes(exact_operand=1)
-        body.append(inner)
-    region = Block(
-        tuple(map(inside.__getitem__, inputs)), tuple(body), tuple(map(inside.__getitem__, outputs))
+    def inside(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(copies[value] for value in values)
+
+    body = tuple(
+        dataclasses.replace(op, operands=inside(op.operands), results=inside(op.results))
+        for op in ops
     )
-    source = next((op.source for op in reversed(ops) if op.source), "")
-    return Op("fusion", inputs, outputs, {"shape": ops[0].operands[0].shape}, (region,), source)
+    return inputs, Block(inside(inputs), body, inside(outputs)), outputs

@@ -1,6 +1,7 @@
 """Questions and rearrangements that several passes share."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 from chip_worker.program import Block, Op, Value
@@ -26,6 +27,17 @@ def remove_dead_ops(block: Block) -> Block:
             kept.append(op)
             needed.update(op.operands)
     return with_ops(block, reversed(kept))
+
+
+def fill_in_sources(block: Block) -> Block:
+    """Gives an op that XLA added with no source line that of an op which reads its result."""
+    lines: dict[Value, str] = {}
+    ops = []
+    for op in reversed(block.ops):
+        source = op.source or next((lines[x] for x in op.results if x in lines), "")
+        lines |= dict.fromkeys(op.operands if source else (), source)
+        ops.append(op if source == op.source else dataclasses.replace(op, source=source))
+    return with_ops(block, reversed(ops))
 
 
 def heights(block: Block, gap: Callable[[Op, Op], int]) -> dict[Op, int]:

@@ -11,33 +11,47 @@ def count_trips(block: Block) -> Block:
 
     With a constant start and bound, as in `scan`, they get a `trip_count`. With a bound that is
     carried along, they get `counting`: the places of the counter and of the bound in their state.
+    `predictable` lists the places whose next values are known a turn ahead.
     """
     producer = graph.producers(block.ops)
     ops = (_counted(op, producer) if op.name == "while" else op for op in block.ops)
     return graph.with_ops(block, ops)
 
 
+def steps(body: Block) -> dict[int, int]:
+    """The places in a loop's state that each turn changes by a constant, which may be 0."""
+    producer, found = graph.producers(body.ops), {}
+    for at, (before, after) in enumerate(zip(body.parameters, body.results, strict=True)):
+        op = producer.get(after)
+        is_sum = op and op.name in ("add", "subtract") and op.operands[0] is before
+        step = (
+            _integer(producer.get(op.operands[1])) if op and is_sum and not before.shape else None
+        )
+        if before is after:
+            found[at] = 0
+        elif op and step is not None:
+            found[at] = step if op.name == "add" else -step
+    return found
+
+
 def _counted(loop: Op, outside: dict[Value, Op]) -> Op:
     condition, body = loop.regions
-    producer = graph.producers(condition.ops + body.ops)
+    producer, step = graph.producers(condition.ops), steps(body)
+    loop = loop.with_attributes(predictable=tuple(step))
     test = producer.get(condition.results[0])
     if not test or test.get("comparison_direction") != "LT":
         return loop
     counter, bound = test.operands
-    if counter not in condition.parameters:
+    place = {value: at for at, value in enumerate(condition.parameters)}
+    if step.get(place.get(counter, -1)) != 1:
         return loop
-    at = condition.parameters.index(counter)
-    advance = producer.get(body.results[at])
-    if not advance or advance.name != "add" or advance.operands[0] is not body.parameters[at]:
-        return loop
-    if _integer(producer.get(advance.operands[1])) != 1:
-        return loop
-    start, stop = _integer(outside.get(loop.operands[at])), _integer(producer.get(bound))
-    if bound in condition.parameters:
-        carried = condition.parameters.index(bound)
-        if body.results[carried] is body.parameters[carried]:
-            loop = loop.with_attributes(counting=(at, carried))
-            stop = _integer(outside.get(loop.operands[carried]))
+    start, stop = (
+        _integer(outside.get(loop.operands[place[counter]])),
+        _integer(producer.get(bound)),
+    )
+    if step.get(place.get(bound, -1)) == 0:
+        loop = loop.with_attributes(counting=(place[counter], place[bound]))
+        stop = _integer(outside.get(loop.operands[place[bound]]))
     if start is None or stop is None:
         return loop
     return loop.with_attributes(trip_count=max(0, stop - start))

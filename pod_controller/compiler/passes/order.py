@@ -5,7 +5,6 @@ pass before it computes any other layer's weight gradient, and keeps every layer
 alive. Like XLA's own memory scheduler, this pass tries another order and keeps the better.
 """
 
-from chip_worker.ops import mxu
 from chip_worker.program import Block, Op
 from pod_controller.compiler import memory
 from pod_controller.compiler.passes import graph
@@ -18,7 +17,7 @@ def order_for_memory(block: Block) -> Block:
 
 
 def _is_heavy(op: Op) -> bool:
-    return op.name in mxu.RULES or op.name in ("case", "while")
+    return op.name in ("case", "matmul_fusion", "while")
 
 
 def _earliest_first(block: Block) -> Block:

@@ -8,16 +8,16 @@ import dataclasses
 
 import numpy as np
 
-from chip_worker import dtypes
 from chip_worker.dtypes import Array
-from chip_worker.ops import elementwise
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler.passes import graph
+from pod_controller.compiler.passes.scalars import Known
 
 
 def form_reduce_scatters(block: Block, partitions: int) -> Block:
     if not any(op.name == "all_reduce" for op in block.ops):
         return block
+    block = _slice_first(block)
     known = _scalars_by_partition(block, partitions)
     producer, uses = graph.producers(block.ops), graph.use_counts(block)
     ops: list[Op] = []
@@ -31,6 +31,27 @@ def form_reduce_scatters(block: Block, partitions: int) -> Block:
                 value = chain[0].operands[0]
         ops += (chain and _scatter_early(chain, op, known)) or [op]
     return graph.with_ops(block, ops)  # The all-reduces that were replaced are now dead.
+
+
+def _slice_first(block: Block) -> Block:
+    """Moves a slice ahead of the transposes and conversions between it and an all-reduce."""
+    producer, uses = graph.producers(block.ops), graph.use_counts(block)
+    ops: list[Op] = []
+    for op in block.ops:
+        cut = op
+        after: list[Op] = []
+        while op.name == "dynamic_slice" and uses[cut.operands[0]] == 1:
+            before = producer.get(cut.operands[0])
+            if not before or before.name not in ("convert", "transpose"):
+                break
+            axes = np.argsort(before.get("permutation", range(len(cut.result.shape)))).tolist()
+            piece = Value(before.operands[0].dtype, tuple(cut.result.shape[axis] for axis in axes))
+            after.insert(0, dataclasses.replace(before, operands=(piece,), results=cut.results))
+            operands = (before.operands[0], *(cut.operands[1 + axis] for axis in axes))
+            cut = Op(op.name, operands, (piece,), {"slice_sizes": piece.shape}, (), op.source)
+        source = producer.get(cut.operands[0]) if after else None
+        ops += [cut, *after] if source and source.name == "all_reduce" else [op]
+    return graph.remove_dead_ops(graph.with_ops(block, ops))
 
 
 def _is_regular(op: Op) -> bool:
@@ -109,23 +130,7 @@ def _slice_axes(cut: Op, value: Value, axes: list[int], ops: list[Op]) -> Op:
 
 def _scalars_by_partition(block: Block, partitions: int) -> dict[Value, Array]:
     """The scalars that depend on nothing but the partition id, each for every partition."""
-    tables = {op.result: op["value"] for op in block.ops if op.name == "constant"}
-    known: dict[Value, Array] = {}
-    for op in block.ops:
-        if len(op.results) != 1 or op.result.size != 1 or op.result.dtype.kind not in "biu":
-            continue
-        first = op.operands[0] if op.operands else None
-        if op.name == "partition_id":
-            known[op.result] = np.arange(partitions, dtype=op.result.dtype)
-        elif op.name == "constant":
-            known[op.result] = np.full(partitions, op["value"].item(), op.result.dtype)
-        elif op.name == "reshape" and first in known:
-            known[op.result] = known[op.operands[0]]
-        elif op.name == "dynamic_slice" and first in tables and len(op.operands) == 2:
-            if op.operands[1] in known:
-                known[op.result] = tables[op.operands[0]].take(known[op.operands[1]], mode="clip")
-        elif op.name in elementwise.RULES and all(value in known for value in op.operands):
-            with np.errstate(all="ignore"):
-                values = elementwise.prepare(op)(*[known[value] for value in op.operands])
-            known[op.result] = dtypes.narrow(values, op.result.dtype)
-    return known
+    ids = (op.result for op in block.ops if op.name == "partition_id")
+    known = Known({value: np.arange(partitions, dtype=value.dtype) for value in ids})
+    known.learn(block.ops)
+    return {value: np.broadcast_to(x, partitions) for value, x in known.scalars.items()}

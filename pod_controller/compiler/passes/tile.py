@@ -2,19 +2,79 @@
 
 import bisect
 import collections
+import functools
+import itertools
+import math
 
 import numpy as np
 
 from chip_worker import dtypes, hbm, scratchpad
-from chip_worker.kernel import kernel_values
+from chip_worker.kernel import kernel_values, tile_counts
+from chip_worker.ops import mxu
 from chip_worker.program import Block, Op, Shape, Value
+from pod_controller.compiler.cost.mxu import Product, product_of
 from pod_controller.compiler.passes import graph
+
+# A matmul's tile has sides that are such fractions of the whole, or of such lengths.
+_PARTS = (1, 2, 3, 4)
+_SIDES = (8, 128, 256, 512, 1024, 1536, 2048, 4096)
 
 
 def tile_kernels(block: Block, vmem_bytes: int) -> Block:
     return graph.with_ops(
         block, (_tiled(op, vmem_bytes) if op.name == "fusion" else op for op in block.ops)
     )
+
+
+def tile_matmuls(block: Block, vmem_bytes: int) -> Block:
+    """A matmul's tile decides how often each operand is read from HBM. It never changes a value."""
+    ops = (_tiled_matmul(op, vmem_bytes) if op.name == "matmul_fusion" else op for op in block.ops)
+    return graph.with_ops(block, ops)
+
+
+def _tiled_matmul(kernel: Op, capacity: int) -> Op:
+    (matmul,) = (op for op in kernel.regions[0].ops if op.name in mxu.RULES)
+    product = product_of(matmul)
+    widths = tuple(value.dtype.itemsize for value in (*matmul.operands, matmul.result))
+    tile, size = _matmul_tile(product, widths, capacity)
+    if size > capacity:
+        raise scratchpad.overflow(size, capacity, kernel.source)
+    down, deep, across = tile_counts(product[1:], tile)
+    # The left side is read once for each column of tiles, and the right once for each row.
+    times = [1, across, down, max(across, down)]
+    return kernel.with_attributes(
+        tile=tile,
+        tiles=max(1, product.batch * down * deep * across),
+        reads=tuple(max(1, times[side]) for side in kernel["feeds"]),
+        vmem_bytes=size,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _matmul_tile(product: Product, widths: Shape, capacity: int) -> tuple[Shape, int]:
+    """The rows, depth and columns that fit with the least traffic, and the VMEM that they take."""
+    left, right, result = widths
+
+    def lengths(side: int) -> set[int]:
+        cuts = (hbm.round_up(-(-side // parts), hbm.LANES) for parts in _PARTS)
+        return {max(1, min(side, length)) for length in (*cuts, *_SIDES)}
+
+    def size(tile: Shape) -> int:
+        rows, depth, columns = (hbm.round_up(side, hbm.SUBLANES) for side in tile)
+        accumulator = 4 * (tile[1] < product.depth)
+        buffers = 2 * (rows * depth * left + depth * columns * right + rows * columns * result)
+        return buffers + rows * columns * accumulator
+
+    def rank(tile: Shape) -> tuple[int, int, int]:
+        down, deep, across = tile_counts(product[1:], tile)
+        traffic = product.rows * left * across + product.columns * right * down
+        return max(size(tile), capacity), traffic, down * deep * across
+
+    depths = {max(1, min(product.depth, depth)) for depth in (hbm.LANES, 1024, product.depth)}
+    best = min(
+        sorted(itertools.product(lengths(product.rows), depths, lengths(product.columns))), key=rank
+    )
+    return best, size(best)
 
 
 def _tiled(kernel: Op, capacity: int) -> Op:
@@ -26,6 +86,7 @@ def _tiled(kernel: Op, capacity: int) -> Op:
         raise scratchpad.overflow(elements * bytes_per_element, capacity, kernel.source)
     return kernel.with_attributes(
         tile=tile,
+        tiles=max(1, math.prod(tile_counts(kernel["shape"], tile))),
         offsets=tuple(places[value] * elements for value in kernel_values(body)),
         vmem_bytes=elements * bytes_per_element,
     )

@@ -1,0 +1,165 @@
+"""Each row of a table of measurements, as the JAX programs that were measured."""
+
+import csv
+import dataclasses
+import itertools
+import math
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType
+
+from chip_worker.hardware import Slice, generations, parse_slice
+from podsim import _estimate
+
+TABLES = sorted((Path(__file__).parent / "reference").glob("*.csv"))
+
+DTYPES = {
+    "": "bfloat16",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f32": "float32",
+    "fp8": "float8_e4m3fn",
+    "s8": "int8",
+    "s32": "int32",
+}
+
+
+@dataclasses.dataclass
+class Workload:
+    """Its time is the sum of its programs' times, each with a weight."""
+
+    pod: Slice
+    devices: list[int]
+    programs: list[tuple[float, bytes]]
+
+
+def read_rows(path):
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
+        rows = [
+            {name.strip(): (text or "").strip() for name, text in row.items() if name}
+            for row in csv.DictReader(file)
+        ]
+    return [row for row in rows if any(row.values())]
+
+
+def workload(row):
+    """Raises KeyError or ValueError for a row that describes no program known here."""
+    if "mode" in row:
+        return matmul(row)
+    return collective(row) if "group_size" in row else memory(row)
+
+
+def dtype_of(row):
+    return jnp.dtype(DTYPES.get(row["dtype"], row["dtype"]))
+
+
+def on_one_device(row, *programs):
+    pod = parse_slice(f"{row['gen']}:{'x'.join('1' * generations()[row['gen']].dimensions)}")
+    lowered = [(weight, _estimate.lower(f, shapes)[0]) for weight, f, shapes in programs]
+    return Workload(pod, [0], lowered)
+
+
+def matmul(row):
+    (m, k, n), dtype = (int(row[side]) for side in "mkn"), dtype_of(row)
+    result = jnp.int32 if jnp.issubdtype(dtype, jnp.integer) else dtype
+    result = jnp.bfloat16 if dtype.itemsize == 1 and result != jnp.int32 else result
+
+    def product(x, y):
+        return lax.dot(x, y, preferred_element_type=result)
+
+    def shapes(*leading):
+        return [jax.ShapeDtypeStruct((*leading, *shape), dtype) for shape in ((m, k), (k, n))]
+
+    def streamed(turns):
+        return lambda *xs: lax.map(lambda pair: product(*pair), xs), shapes(turns)
+
+    def warm(turns):
+        def repeat(x, y):
+            return lax.fori_loop(0, turns, lambda *_: product(x, y), jnp.zeros((m, n), result))
+
+        return repeat, shapes()
+
+    if row["mode"] == "cold":
+        return on_one_device(row, (1, product, shapes()))
+    # One more turn of a loop. Whole tiles of turns keep the stacked operands free of padding.
+    loop = {"streamed": streamed, "warm": warm}[row["mode"]]
+    return on_one_device(row, (1 / 8, *loop(16)), (-1 / 8, *loop(8)))
+
+
+def rms_norm(x):
+    wide = x.astype(jnp.float32)
+    return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)).astype(x.dtype)
+
+
+# The function, and how many operands it has.
+MEMORY_OPS = {
+    "add": (jnp.add, 2),
+    "add_scalar": (lambda x: x + 1, 1),
+    "copy": (jnp.copy, 1),
+    "read": (jnp.max, 1),
+    "rmsnorm": (rms_norm, 1),
+    "softmax": (jax.nn.softmax, 1),
+    "swiglu": (lambda gate, up: jax.nn.silu(gate) * up, 2),
+}
+
+
+def memory(row):
+    (function, count), dtype = MEMORY_OPS[row["op"]], dtype_of(row)
+    if row["shape"].replace("x", "").isdigit():
+        shape = tuple(map(int, row["shape"].split("x")))
+    else:  # Only a size is known.
+        arrays = count + (row["op"] != "read")
+        shape = (int(row["bytes_moved"]) // arrays // dtype.itemsize,)
+    return on_one_device(row, (1, function, [jax.ShapeDtypeStruct(shape, dtype)] * count))
+
+
+def shift(x):
+    size = lax.axis_size("group")
+    return lax.ppermute(x, "group", [(at, (at + 1) % size) for at in range(size)])
+
+
+COLLECTIVES = {
+    "all_gather": lambda x: lax.all_gather(x, "group", tiled=True),
+    "all_reduce": lambda x: lax.psum(x, "group"),
+    "all_to_all": lambda x: lax.all_to_all(x, "group", 0, 0, tiled=True),
+    "collective_permute": shift,
+    "ppermute": shift,
+    "reduce_scatter": lambda x: lax.psum_scatter(x, "group", tiled=True),
+}
+
+
+def collective(row):
+    size, groups, dtype = int(row["group_size"]), int(row["groups"]), dtype_of(row)
+    name = f"{row['gen']}:{row['topology']}"
+    crosses_slices = row["network"] == "dcn"
+    slices = max(2, size * groups // parse_slice(name).devices) if crosses_slices else 1
+    pod = parse_slice(name, slices)
+    wraps = tuple(axis in row["wrap"].split() or row["wrap"] == "all" for axis in "xyz")
+    pod = dataclasses.replace(pod, wraparound=wraps[: len(pod.topology)])
+
+    mesh = AbstractMesh((groups, size), ("others", "group"), (AxisType.Auto,) * 2)
+    spec = jax.P(("others", "group"))
+    elements = int(row["in_bytes_per_device"]) // dtype.itemsize
+    x = jax.ShapeDtypeStruct(
+        (groups * size * elements,), dtype, sharding=jax.NamedSharding(mesh, spec)
+    )
+    function = jax.shard_map(
+        COLLECTIVES[row["op"]], mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+    )
+    devices = group_devices(pod, size, crosses_slices)[: groups * size]
+    return Workload(pod, devices, [(1, _estimate.lower(function, [x])[0])])
+
+
+def group_devices(pod, size, crosses_slices):
+    """Devices in an order that puts each group on the fewest whole axes that will hold it."""
+    grid = pod.device_grid
+    core, *torus, across = range(len(grid))
+    choices = [axes for count in (1, 2, 3) for axes in itertools.combinations(torus, count)]
+    choices = [(across,)] * crosses_slices + choices + [(core, *axes) for axes in choices]
+    spanned = next((axes for axes in choices if math.prod(grid[a] for a in axes) == size), ())
+    order = [axis for axis in reversed(range(len(grid))) if axis not in spanned] + list(spanned)
+    return np.arange(pod.devices).reshape(grid, order="F").transpose(order).ravel().tolist()

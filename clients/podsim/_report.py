@@ -1,0 +1,94 @@
+"""The report, as objects. docs/estimating.md says what each field means."""
+
+import dataclasses
+from typing import Any, Self
+
+from podsim._summary import summarize
+
+
+@dataclasses.dataclass(frozen=True)
+class SliceDescription:
+    name: str
+    generation: str
+    chips: int
+    devices: int
+    topology: list[int]
+    wraparound: list[bool]
+    num_slices: int
+    device_kind: str
+    hbm_bytes_per_device: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    op: str
+    bytes: int
+    group_size: int
+    count: float
+    seconds: float
+    source: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    chip: int
+    neighbour: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    name: str
+    executions: int
+    seconds: float
+    exposed_comm_seconds: float
+    flops: int
+    mxu_utilization: float
+    hbm_traffic_bytes: int
+    host_traffic_bytes: int
+    argument_bytes: int
+    peak_hbm_bytes: int
+    resident_bytes: int
+    hbm_limit_bytes: int
+    fits: bool
+    overflow_bytes: int
+    collectives: list[Collective]
+    links: list[Link] = dataclasses.field(repr=False)
+    assumptions: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+    source: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What programs would cost on a real slice. All times are modelled. Print it for a summary."""
+
+    slice: SliceDescription
+    programs: list[Program]
+    findings: list[Finding]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        return summarize(self)
+
+    @classmethod
+    def _from_dict(cls, fields: dict[str, Any]) -> Self:
+        programs = [
+            Program(
+                **program
+                | {
+                    "collectives": [Collective(**each) for each in program["collectives"]],
+                    "links": [Link(**each) for each in program["links"]],
+                }
+            )
+            for program in fields["programs"]
+        ]
+        findings = [Finding(**each) for each in fields["findings"]]
+        return cls(SliceDescription(**fields["slice"]), programs, findings)

@@ -1,0 +1,77 @@
+"""A report as a few lines of text."""
+
+import collections
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from chip_worker.hardware import format_bytes
+
+if TYPE_CHECKING:
+    from podsim._report import Program, Report
+
+_SHOWN = 5
+
+# A program with less of the time than this is mostly one of JAX's eager ops.
+_LEAST_SHARE = 0.01
+
+
+def summarize(report: "Report") -> str:
+    pod = report.slice
+    name = pod.name if pod.num_slices == 1 else f"{pod.num_slices} x {pod.name}"
+    total = sum(map(_total_seconds, report.programs))
+    lines = [f"On a real {name}, this would take {_time(total)} of modelled device time."]
+    largest = [x for x in report.programs[:_SHOWN] if _total_seconds(x) >= _LEAST_SHARE * total]
+    too_large = [x for x in report.programs if not x.fits and x not in largest][:_SHOWN]
+    for program in largest + too_large:
+        lines += ["", *_describe(program)]
+    if others := len(report.programs) - len(largest + too_large):
+        lines += ["", f"{others} smaller program{'s' * (others > 1)} not shown."]
+    for finding in report.findings[:2]:  # What follows one overflow mostly repeats it.
+        lines += ["", f"{finding.code}: {finding.message}"]
+    return "\n".join(lines)
+
+
+def _total_seconds(program: "Program") -> float:
+    return program.seconds * program.executions
+
+
+def _describe(program: "Program") -> Iterator[str]:
+    yield f"{program.name}, {program.executions} execution{'s' * (program.executions != 1)}"
+    yield (
+        f"  time     {_time(program.seconds)} each (modelled), "
+        f"of which {_time(program.exposed_comm_seconds)} waits for transfers"
+    )
+    yield (
+        f"  compute  {program.flops:.3g} FLOPs per device, "
+        f"MXU utilisation {program.mxu_utilization:.0%}"
+    )
+    others = f" and {format_bytes(program.resident_bytes)} of other arrays" * bool(
+        program.resident_bytes
+    )
+    verdict = "fits" if program.fits else f"DOES NOT FIT, by {format_bytes(program.overflow_bytes)}"
+    yield (
+        f"  HBM      {format_bytes(program.peak_hbm_bytes)} at its peak{others}, "
+        f"in {format_bytes(program.hbm_limit_bytes)}: {verdict}"
+    )
+    alike = collections.defaultdict(list)
+    for each in program.collectives:
+        alike[each.op, each.group_size].append(each)
+    for (op, size), group in sorted(alike.items(), key=lambda x: -sum(c.seconds for c in x[1]))[
+        :_SHOWN
+    ]:
+        dearest = max(group, key=lambda each: each.seconds)
+        yield (
+            f"  network  {sum(each.count for each in group):g} x {op} over {size} devices, "
+            f"{_time(sum(each.seconds for each in group))}"
+            + f", most at {dearest.source}"
+            * bool(dearest.source)
+        )
+    for assumption in program.assumptions[:_SHOWN]:
+        yield f"  note     {assumption}"
+
+
+def _time(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.2f} {unit}"
+    return f"{seconds * 1e6:.1f} us"

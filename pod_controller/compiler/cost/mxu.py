@@ -1,0 +1,97 @@
+"""Cycles of the matrix units, from their geometry.
+
+An MXU is a weight-stationary systolic array (Jouppi et al. 2017, arXiv 1704.04760, section 2). It
+holds one square tile of weights, streams rows through it, and loads the next tile meanwhile.
+"""
+
+import math
+from typing import NamedTuple
+
+from chip_worker import dtypes, hbm
+from chip_worker.hardware import Chip
+from chip_worker.ops import mxu
+from chip_worker.program import Op
+
+# Products of bf16 pieces that make one f32 product (JAX's documentation of lax.Precision).
+_PASSES = {"DEFAULT": 1, "HIGH": 3, "HIGHEST": 6}
+
+
+class Product(NamedTuple):
+    """`batch` products of [rows, depth] and [depth, columns]."""
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self)
+
+
+def product_of(op: Op) -> Product:
+    if op.name == "dot_general":
+        return Product(*mxu.dot_sizes(op))
+    # A convolution multiplies each position's window of inputs by the kernel, group by group.
+    groups = op["feature_group_count"] * op["batch_group_count"]
+    outputs = max(op.result.shape[op["output_feature_dimension"]], 1)
+    # The zeros that dilating the input would put in are skipped, not multiplied.
+    positions = -(-op.result.size // outputs // math.prod(op.get("lhs_dilation") or ()))
+    return Product(groups, positions, op.operands[1].size // outputs, outputs // groups)
+
+
+def uses_mxu(op: Op) -> bool:
+    """A dot with a vector runs on the vector unit."""
+    if op.name != "dot_general":
+        return op.name == "convolution"
+    product = product_of(op)
+    return min(product.rows, product.columns) > 1
+
+
+def speed(op: Op, chip: Chip) -> float:
+    """How fast the op's types and precision go, where bf16 is 1."""
+    dtype = max((value.dtype for value in op.operands), key=dtypes.bits)
+    bits = dtypes.bits(dtype)
+    if dtypes.kind(dtype) in "biu":
+        # Wider integers are multiplied a byte at a time.
+        return chip.int4_speedup if bits <= 4 else chip.int8_speedup / (bits // 8) ** 2
+    if bits <= 8:
+        return chip.fp8_speedup
+    if dtype == dtypes.BFLOAT16:
+        return 1
+    is_complex = dtypes.kind(dtype) == "c"
+    passes = max(_PASSES[precision] for precision in op.get("precision_config") or ("DEFAULT",))
+    if bits // (1 + is_complex) == 64:
+        passes = 4 * _PASSES["HIGHEST"]  # An f64 is held as two f32.
+    return 1 / (passes * (4 if is_complex else 1))
+
+
+def array_cycles(tiles: int, stream_cycles: float, load_cycles: float, side: int) -> float:
+    """One array: load the first tile, overlap each later load with a stream, and drain."""
+    steady = (tiles - 1) * max(stream_cycles, load_cycles)
+    return load_cycles + steady + stream_cycles + 2 * (side - 1)
+
+
+def cycles(product: Product, speed: float, chip: Chip) -> float:
+    """All of a device's MXUs, with whichever operand as the weights is quicker."""
+    if product.flops == 0:
+        return 0
+    side, units = chip.mxu_side, chip.mxus_per_core * chip.cores_per_device
+    deep_tiles = -(-product.depth // side)
+    weight_rows = hbm.round_up(product.depth, hbm.SUBLANES) / deep_tiles
+    load = weight_rows / (chip.weight_rows_per_cycle * speed)
+    options = []
+    for rows, columns in ((product.rows, product.columns), (product.columns, product.rows)):
+        tiles = product.batch * deep_tiles * -(-columns // side)
+        # Units take different tiles, or share one and take different rows.
+        for sharing in (count for count in range(1, units + 1) if units % count == 0):
+            streamed = hbm.round_up(-(-rows // sharing), hbm.SUBLANES)
+            stream = streamed / (chip.mxu_products_per_cell * speed)
+            options.append(array_cycles(-(-tiles * sharing // units), stream, load, side))
+    return min(options)
+
+
+def peak_flops(chip: Chip) -> float:
+    """Of one device, in bf16: two for each cell's multiply and add, each cycle."""
+    cells = chip.cores_per_device * chip.mxus_per_core * chip.mxu_side**2
+    return 2 * cells * chip.mxu_products_per_cell * chip.clock_ghz * 1e9

@@ -1,0 +1,191 @@
+"""What collectives take of the links, counted from the plan that chips execute.
+
+All of an op's groups run at once, so loads are summed on each link of the pod, with NumPy.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from chip_worker.dtypes import Array
+from chip_worker.hardware import Slice
+from chip_worker.network import collectives
+from chip_worker.network.plan import KINDS, Axis, Phase, Plan, plan_collective
+from chip_worker.program import Op
+
+Flows = tuple[Array, Array, Array | float]  # Senders, receivers and bytes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """Bytes sent by [chip, port], and the most hops that any of them travel.
+
+    Ports are: to the chip's other device, two ways; along each axis, two ways; to each slice.
+    """
+
+    sent: Array
+    hops: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Transfer:
+    seconds: float
+    axes: frozenset[int]  # Those of `Slice.device_grid` whose links it occupies.
+    sent: Array
+
+
+class Network:
+    def __init__(self, pod: Slice, devices: Array) -> None:
+        self.pod = pod
+        self.devices = devices
+        self._between_slices = 2 * (1 + len(pod.topology))  # The first such port.
+        self._positions = np.array(pod.device_position(np.arange(pod.devices)))
+        self._transfers: dict[object, Transfer] = {}
+        self._units: dict[object, Load] = {}
+
+    def nothing(self) -> Array:
+        return np.zeros((self.pod.chips, self._between_slices + self.pod.num_slices))
+
+    def transfer(self, op: Op) -> Transfer:
+        table = op["source_target_pairs" if op.name == "collective_permute" else "groups"]
+        sizes = [sum(x.size for x in values) for values in (op.operands, op.results)]
+        key = op.name, table.shape, table.tobytes(), *sizes, op.operands[0].dtype, len(op.operands)
+        if key not in self._transfers:
+            # Groups of different sizes have plans of their own, which run side by side.
+            members = (table >= 0).sum(-1)
+            parts = [
+                self._stages(op, self.devices[table[members == size, :size]])
+                for size in np.unique(members)
+            ]
+            self._transfers[key] = self._timed(parts)
+        return self._transfers[key]
+
+    def links(self, sent: Array) -> dict[tuple[int, int], float]:
+        """`sent` by (chip, neighbour)."""
+        found = {}
+        for chip, port in np.argwhere(sent[:, 2:]).tolist():
+            axis, backward = divmod(min(port, self._between_slices - 2), 2)
+            to = port + 2 - self._between_slices
+            if to < 0:
+                to = (self.pod.chip_position(chip)[axis] + 1 - 2 * backward) % self.pod.topology[
+                    axis
+                ]
+            found[chip, self.pod.moved(chip, axis, to)] = float(sent[chip, port + 2])
+        return found
+
+    def _stages(self, op: Op, groups: Array) -> list[Load]:
+        """The loads of what happens in turn."""
+        size = sum(value.host_bytes for value in op.operands)
+        if op.name == "collective_permute":
+            return [self._route([(groups[:, 0], groups[:, 1], size)])]
+        count, payload = groups.shape[1], collectives.payload_bytes(op)
+        if op.name not in KINDS:
+            plan = plan_collective("all_gather", self.pod, groups, 0)
+            return [self._route(_all_to_all(plan, groups[:, plan.ranks], size / count))]
+
+        plan, width = (
+            plan_collective(op.name, self.pod, groups, payload),
+            op.operands[0].dtype.itemsize,
+        )
+        row = -(-payload // width // count)
+        stages = []
+        for step in range(len(plan.streams[0])):
+            sent, hops = self.nothing(), 0
+            for at, stream in enumerate(plan.streams):
+                share = row // len(plan.streams) + (at < row % len(plan.streams))
+                unit = self._unit(plan, groups, stream[step])
+                sent += unit.sent * (share * width * _rows_in_block(plan, stream, step))
+                hops = max(hops, unit.hops)
+            stages.append(Load(sent, hops))
+        return stages
+
+    def _unit(self, plan: Plan, groups: Array, phase: Phase) -> Load:
+        """A phase's load if each block were one byte."""
+        key = groups.shape, groups.tobytes(), phase
+        if key not in self._units:
+            axis = plan.axes[phase.axis]
+            lines = np.moveaxis(groups[:, plan.ranks], 1 + phase.axis, -1)
+            load = self._route(
+                (lines, np.roll(lines, -direction, -1), _blocks_sent(axis, phase, direction))
+                for direction in (1, -1)
+            )
+            self._units[key] = Load(load.sent, load.hops * axis.reach(phase.lean, phase.lean))
+        return self._units[key]
+
+    def _route(self, flows: Iterable[Flows]) -> Load:
+        """`Slice.next_hop` for many messages at once."""
+        pod, sent, most_hops = self.pod, self.nothing(), 0
+
+        def count(chips: Array, ports: Array, sizes: Array) -> None:
+            np.add.at(sent.reshape(-1), chips * sent.shape[1] + ports, sizes)
+
+        for flow in flows:
+            senders, receivers, sizes = (x.ravel() for x in np.broadcast_arrays(*flow))
+            is_sent = (sizes > 0) & (senders != receivers)
+            senders, receivers = senders[is_sent], receivers[is_sent]
+            sizes, chips = sizes[is_sent].astype(float), senders // pod.chip.devices
+            here, there = self._positions[:, senders], self._positions[:, receivers]
+            stays = chips == receivers // pod.chip.devices
+            count(chips[stays], here[0, stays], sizes[stays])
+            leaves = here[-1] != there[-1]
+            hops = leaves.astype(int)
+            for axis, length in enumerate(pod.topology):
+                moving = np.flatnonzero(here[axis + 1] != there[axis + 1])
+                at, goal = here[axis + 1, moving], there[axis + 1, moving]
+                step = 2 * pod.goes_forward(axis, at, goal) - 1  # The short way stays the same.
+                while moving.size:
+                    count(chips[moving], 2 * axis + 2 + (step < 0), sizes[moving])
+                    arrived = (at + step) % length
+                    chips[moving] += (arrived - at) * math.prod(pod.topology[:axis])
+                    hops[moving] += 1
+                    goes_on = arrived != goal
+                    moving, at, goal, step = (x[goes_on] for x in (moving, arrived, goal, step))
+            count(chips[leaves], self._between_slices + there[-1, leaves], sizes[leaves])
+            most_hops = max(most_hops, int(hops.max(initial=0)))
+        return Load(sent, most_hops)
+
+    def _timed(self, parts: list[list[Load]]) -> Transfer:
+        sent = functools.reduce(np.add, (x.sent for part in parts for x in part), self.nothing())
+        used = np.flatnonzero(sent.any(0)).tolist()
+        if not used:
+            return Transfer(0, frozenset(), sent)
+        seconds = max(self._seconds(Load(sent, 0)), *(sum(map(self._seconds, x)) for x in parts))
+        axes = frozenset(min(port, self._between_slices) // 2 for port in used)
+        return Transfer(self.pod.chip.collective_microseconds * 1e-6 + seconds, axes, sent)
+
+    def _seconds(self, load: Load) -> float:
+        """Latency, and the busiest link (jax-ml/scaling-book, sharding.md)."""
+        chip, sent, split = self.pod.chip, load.sent, self._between_slices
+        link_rate = chip.link_gbps * 1e9 * chip.link_share
+        busiest = max(
+            sent[:, :2].max() / (link_rate * chip.die_link_speedup),
+            sent[:, 2:split].max() / link_rate,
+            sent[:, split:].sum(1).max() / (chip.dcn_gbps * 1e9),  # A chip has one way out.
+        )
+        return float(load.hops * chip.hop_microseconds * 1e-6 + busiest)
+
+
+def _rows_in_block(plan: Plan, stream: tuple[Phase, ...], step: int) -> int:
+    """A block spans the axes that are yet to be reduced, or have been gathered already."""
+    kind = stream[step].kind
+    others = stream[step + 1 :] if kind == "reduce" else stream[:step]
+    return math.prod(plan.axes[phase.axis].length for phase in others if phase.kind == kind)
+
+
+def _blocks_sent(axis: Axis, phase: Phase, direction: int) -> Array:
+    """How many blocks each position along an axis sends to its neighbour in `direction`."""
+    if axis.is_ring:
+        return np.full(axis.length, axis.reach(direction, phase.lean))
+    ahead = np.arange(axis.length)[::-direction]
+    return ahead if phase.kind == "reduce" else np.where(ahead > 0, axis.length - ahead, 0)
+
+
+def _all_to_all(plan: Plan, members: Array, piece: float) -> Iterator[Flows]:
+    """Routes go one axis at a time, so on a grid each axis can be counted by itself."""
+    for at, axis in enumerate(plan.axes):
+        size = piece * plan.ranks.size / axis.length
+        for distance in range(1, axis.length):
+            yield members, np.roll(members, distance, 1 + at), size

@@ -1,0 +1,47 @@
+"""Carries host offload through the partitioner, which would drop it silently.
+
+JAX marks a move with a custom call. A barrier with an attribute of our own survives in its place.
+"""
+
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+_CALL = "annotate_device_placement"
+_ATTRIBUTES = "mhlo.frontend_attributes"
+_KEY = "podsim_transfer"
+
+
+def protect_transfers(module: Any, artifact: bytes) -> bytes:
+    """`artifact`, which is `module` serialized, with its moves replaced. It changes `module`."""
+    if _CALL.encode() not in artifact:
+        return artifact
+    calls = []
+
+    def visit(operation: Any) -> Any:
+        target = (
+            operation.name == "stablehlo.custom_call" and operation.attributes["call_target_name"]
+        )
+        if target and target.value == _CALL:
+            calls.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    for call in calls:
+        memory_kind = call.attributes[_ATTRIBUTES]["_xla_buffer_placement"].value
+        name = "to_device" if memory_kind == "device" else "to_host"
+        with ir.InsertionPoint(call), call.location:
+            barrier: Any = stablehlo.OptimizationBarrierOp(list(call.operands))
+        barrier.attributes[_ATTRIBUTES] = ir.DictAttr.get({_KEY: ir.StringAttr.get(name)})
+        if "sdy.sharding" in call.attributes:
+            barrier.attributes["sdy.sharding"] = call.attributes["sdy.sharding"]
+        call.results[0].replace_all_uses_with(barrier.results[0])
+        call.erase()
+    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+
+
+def transfer_name(barrier: Any) -> str | None:
+    if _ATTRIBUTES in barrier.attributes and _KEY in barrier.attributes[_ATTRIBUTES]:
+        return str(barrier.attributes[_ATTRIBUTES][_KEY].value)
+    return None

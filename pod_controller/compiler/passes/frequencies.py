@@ -1,0 +1,115 @@
+"""Works out how often each loop body and branch runs.
+
+Where that depends only on loop counters, the op gets `shares`: how often each of its regions runs
+for one execution of the op, on average. Where it depends on data, each region gets a number in
+`parts`, under which chips count what really happens.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from chip_worker.dtypes import Array
+from chip_worker.program import Block, Op
+from pod_controller.compiler.passes import graph, loops
+from pod_controller.compiler.passes.scalars import MOST_CASES, Known
+
+
+@dataclasses.dataclass(frozen=True)
+class _Turns:
+    """The turns of the enclosing loops, an axis for each with the innermost first."""
+
+    loops: int
+    is_reached: Array  # Which of them run this block. It broadcasts against known scalars.
+
+    def mean(self, values: Array) -> float:
+        values, is_reached = np.broadcast_arrays(values, self.is_reached)
+        return float(values[is_reached].mean()) if is_reached.any() else 0.0
+
+    def can_combine(self, *arrays: Array) -> bool:
+        shape = np.broadcast_shapes(self.is_reached.shape, *(array.shape for array in arrays))
+        return math.prod(shape) <= MOST_CASES
+
+
+def find_frequencies(main: Block) -> Block:
+    return _block(main, Known(), _Turns(0, np.array(True)), itertools.count(1))
+
+
+def _block(block: Block, known: Known, turns: _Turns, numbers: Iterator[int]) -> Block:
+    if not any(op.name in _RULES for op in block.ops):
+        return block
+    ops = []
+    for op in block.ops:
+        known.learn([op])
+        ops.append(_RULES[op.name](op, known, turns, numbers) if op.name in _RULES else op)
+    return graph.with_ops(block, ops)
+
+
+def _case(op: Op, known: Known, turns: _Turns, numbers: Iterator[int]) -> Op:
+    index, count = known.scalars.get(op.operands[0]), len(op.regions)
+    if index is None or not turns.can_combine(index):
+        op, taken = op.with_attributes(parts=tuple(itertools.islice(numbers, count))), None
+    else:
+        taken = np.where((index >= 0) & (index < count), index, count - 1)
+        op = op.with_attributes(shares=np.array([turns.mean(taken == at) for at in range(count)]))
+    regions = []
+    for at, branch in enumerate(op.regions):
+        inside = Known()
+        for operand, parameter in zip(op.operands[1:], branch.parameters, strict=True):
+            inside.share(operand, known, parameter)
+        is_reached = turns.is_reached & (taken is None or taken == at)
+        regions.append(_block(branch, inside, _Turns(turns.loops, is_reached), numbers))
+    return dataclasses.replace(op, regions=tuple(regions))
+
+
+def _while(op: Op, known: Known, turns: _Turns, numbers: Iterator[int]) -> Op:
+    condition, body = op.regions
+    inside, steps, trips = Known(), loops.steps(body), _trips(op, known)
+    for at, step in steps.items():
+        if step == 0:
+            inside.share(op.operands[at], known, body.parameters[at])
+    within = turns
+    if trips is None or not turns.can_combine(trips):
+        op = op.with_attributes(parts=tuple(itertools.islice(numbers, 2)))
+    else:
+        op = op.with_attributes(shares=np.array([turns.mean(trips) + 1, turns.mean(trips)]))
+        if (
+            trips.max() * max(trips.size * turns.is_reached.size * (trips.size > 1), 1)
+            <= MOST_CASES
+        ):
+            turn = np.arange(trips.max()).reshape(-1, *[1] * turns.loops)
+            # With one trip count the new axis stays unexpanded, until something depends on it.
+            within = _Turns(turns.loops + 1, turns.is_reached & (trips.size == 1 or turn < trips))
+            for at, step in steps.items():
+                start = known.scalars.get(op.operands[at])
+                if step and start is not None and start.size * turn.size <= MOST_CASES:
+                    inside.scalars[body.parameters[at]] = (start + step * turn).astype(start.dtype)
+    regions = _block(condition, Known(), turns, numbers), _block(body, inside, within, numbers)
+    return dataclasses.replace(op, regions=regions)
+
+
+def _trips(loop: Op, known: Known) -> Array | None:
+    """For a loop that steps a counter toward a bound, how many turns it makes in each case."""
+    condition, body = loop.regions
+    steps, inside = loops.steps(body), Known()
+    for at in (at for at, step in steps.items() if step == 0):
+        inside.share(loop.operands[at], known, condition.parameters[at])
+    inside.learn(condition.ops)
+    test = graph.producers(condition.ops).get(condition.results[0])
+    if not test or test.name != "compare" or test.operands[0] not in condition.parameters:
+        return None
+    at, direction = condition.parameters.index(test.operands[0]), test["comparison_direction"]
+    start, bound = known.scalars.get(loop.operands[at]), inside.scalars.get(test.operands[1])
+    sign = {"LT": 1, "LE": 1, "GT": -1, "GE": -1}.get(direction, 0)
+    if start is None or bound is None or sign * steps.get(at, 0) <= 0:
+        return None
+    distance = sign * (bound.astype(np.int64) - start.astype(np.int64)) + (
+        direction in ("LE", "GE")
+    )
+    return np.asarray(np.maximum(0, -(-distance // abs(steps[at]))))
+
+
+_RULES = {"case": _case, "while": _while}

@@ -1,0 +1,73 @@
+"""Evaluates index arithmetic at compile time, for many partitions or loop turns at once."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.ops import elementwise
+from chip_worker.program import Op, Value
+
+MOST_CASES = 1 << 22
+
+
+@dataclasses.dataclass
+class Known:
+    """Integer values that need no data. A scalar's array has an element for each case."""
+
+    scalars: dict[Value, Array] = dataclasses.field(default_factory=dict)
+    tables: dict[Value, Array] = dataclasses.field(default_factory=dict)  # The same in every case.
+
+    def share(self, old: Value, source: "Known", new: Value) -> None:
+        if old in source.scalars:
+            self.scalars[new] = source.scalars[old]
+        if old in source.tables:
+            self.tables[new] = source.tables[old]
+
+    def learn(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            if op.name == "optimization_barrier":
+                for operand, result in zip(op.operands, op.results, strict=True):
+                    self.share(operand, self, result)
+            elif len(op.results) == 1 and op.result.dtype.kind in "biu" and op.result.size:
+                self._learn_table(op)
+                if op.result.size == 1 and (scalar := self._scalar(op)) is not None:
+                    self.scalars[op.result] = scalar
+
+    def _learn_table(self, op: Op) -> None:
+        if len(op.result.shape) > 1 or op.result.size > MOST_CASES:
+            return
+        if op.name == "constant":
+            self.tables[op.result] = op["value"].reshape(-1)
+        elif op.name == "iota":
+            self.tables[op.result] = np.arange(op.result.size, dtype=op.result.dtype)
+        elif op.name == "broadcast_in_dim" and op.operands[0] in self.tables:
+            self.tables[op.result] = np.broadcast_to(self.tables[op.operands[0]], op.result.size)
+        elif op.name in elementwise.RULES and all(x in self.tables for x in op.operands):
+            self.tables[op.result] = _apply(op, [self.tables[x] for x in op.operands])
+
+    def _scalar(self, op: Op) -> Array | None:
+        if op.result in self.tables:
+            return self.tables[op.result].reshape(())
+        if op.name == "dynamic_slice" and op.operands[0] in self.tables and len(op.operands) == 2:
+            index = self.scalars.get(op.operands[1])
+            return (
+                None
+                if index is None
+                else np.asarray(self.tables[op.operands[0]].take(index, mode="clip"))
+            )
+        if not op.operands or any(value not in self.scalars for value in op.operands):
+            return None
+        arrays = [self.scalars[value] for value in op.operands]
+        if op.name in ("broadcast_in_dim", "reshape"):
+            return arrays[0]
+        cases = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
+        return _apply(op, arrays) if op.name in elementwise.RULES and cases <= MOST_CASES else None
+
+
+def _apply(op: Op, arrays: list[Array]) -> Array:
+    with np.errstate(all="ignore"):
+        return dtypes.narrow(elementwise.prepare(op)(*arrays), op.result.dtype)

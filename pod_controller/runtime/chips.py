@@ -1,0 +1,218 @@
+"""The engine of a real pod: it sends work to chips, and watches over it.
+
+A device takes one run at a time. Runs on different devices overlap, and reads and writes wait for
+no other run.
+"""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+
+from chip_worker import encoding
+from chip_worker.dtypes import Array
+from chip_worker.errors import Code, PodError
+from chip_worker.hardware import Slice
+from pod_controller.runtime.connection import ChipConnection
+from pod_controller.runtime.engine import Engine, Execution
+from pod_controller.runtime.run import Run
+from pod_controller.runtime.shards import Outcome, Shard, first_failure
+from pod_controller.runtime.watchdog import Watchdog
+from pod_proto.chip_pb2 import ChipStatus, Command, Reply
+
+_TICK_SECONDS = 0.5
+_PROBE_SECONDS = 2
+
+
+class Chips(Engine):
+    has_data = True
+
+    def __init__(self, pod: Slice, addresses: Sequence[str], token: str) -> None:
+        super().__init__()
+        self.pod = pod
+        self._chips = [
+            ChipConnection(pod.describe_chip(chip), address, token, self._on_loss)
+            for chip, address in enumerate(addresses)
+        ]
+        self._run_numbers = itertools.count(1)
+        self._runs: set[Run] = set()
+        self._last_run: dict[int, Outcome] = {}
+
+    async def connect_links(self) -> None:
+        replies = []
+        for number, chip in enumerate(self._chips):
+            addresses = {other: self._chips[other].address for other in self.pod.neighbours(number)}
+            replies.append(chip.ask(Command(connect=Command.Connect(neighbours=addresses))))
+        await _succeed(replies)
+
+    async def supervise(self) -> None:
+        """Runs for ever: sends what has been freed, and watches runs that take long."""
+        watchdogs: dict[Run, Watchdog] = {}
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for chip in self._chips:
+                chip.flush()
+            late = [run for run in watchdogs if not run.outcome.done()]
+            statuses = await self.probe() if late else []
+            for run in late:
+                if error := watchdogs[run].observe(time.monotonic(), statuses):
+                    run.fail(error)
+            watchdogs = {
+                run: watchdogs.get(run) or Watchdog(self.pod, run.number, run.devices)
+                for run in self._runs
+                if run.number and len(run.devices) > 1
+            }
+
+    async def probe(self) -> list[ChipStatus]:
+        replies = [chip.ask(Command(probe=Command.Probe())) for chip in self._chips]
+        await asyncio.wait(replies, timeout=_PROBE_SECONDS)
+        answers = [reply.result() for reply in replies if reply.done()]
+        return [answer.status for answer in answers if answer.HasField("status")]
+
+    def garbage(self, device: int) -> collections.deque[int]:
+        return self._chip_of(device).freed_buffers
+
+    def write(self, targets: Sequence[Shard], data: Awaitable[Array]) -> None:
+        made, purpose = targets[0].made, f"an array of {targets[0].value}"
+
+        async def write() -> None:
+            try:
+                array = await data
+                async with self._host_ram(array.nbytes * len(targets), purpose):
+                    await _succeed(
+                        [self._chip_of(x.device).write(x.buffer, array) for x in targets]
+                    )
+                made.set_result(None)
+            except Exception as error:
+                made.set_result(PodError.wrap(error, f"to store {purpose}"))
+
+        self.spawn(write())
+
+    async def wait_until_ready(self, shards: Sequence[Shard]) -> None:
+        failure = await first_failure(dict.fromkeys(shard.made for shard in shards))
+        for error in (failure, *(self._chip_of(at).loss for at in {x.device for x in shards})):
+            if error:
+                raise error.copy()
+
+    async def read(self, shard: Shard) -> list[bytes]:
+        await self.wait_until_ready([shard])
+        # The controller holds one copy while the client fills another.
+        async with self._host_ram(2 * shard.value.host_bytes, f"reading back {shard.value}"):
+            return await self._chip_of(shard.device).read(shard.buffer)
+
+    def copy(self, owner: object, sources: Sequence[Shard], targets: Sequence[Shard]) -> None:
+        def command(number: int, device: int) -> Command:
+            copies = [
+                Command.Transfer.Copy(
+                    source_device=source.device,
+                    source_buffer=source.buffer,
+                    target_device=target.device,
+                    target_buffer=target.buffer,
+                    type=encoding.encode_type(source.value),
+                )
+                for source, target in zip(sources, targets, strict=True)
+            ]
+            return Command(transfer=Command.Transfer(run=number, device=device, copies=copies))
+
+        run = self._new_run(owner, {x.device for x in (*sources, *targets)}, targets[0].made)
+        size = sum(source.value.host_bytes for source in sources)
+        self._enqueue(run, sources, command, size, f"a copy of {sources[0].value}")
+
+    def execute(self, owner: object, execution: Execution) -> None:
+        executable, devices = execution.executable, execution.executable.devices
+        places = {device: place for place, device in enumerate(devices)}
+
+        def command(number: int, device: int) -> Command:
+            execute = Command.Execute(
+                run=number,
+                device=device,
+                program_id=executable.number,
+                arguments=[argument[places[device]].buffer for argument in execution.arguments],
+                results=[result[places[device]].buffer for result in execution.results],
+            )
+            if not executable.is_loaded:
+                execute.program = executable.compiled.program
+                execute.devices.extend(devices)
+                executable.sent_to.add(self._chip_of(device))
+            return Command(execute=execute)
+
+        def succeeded(replies: Sequence[Reply]) -> None:
+            executable.is_loaded = True  # Only now is it known that every device has the program.
+            execution.on_counts([reply.parts for reply in replies])
+
+        run = self._new_run(owner, devices, execution.outcome)
+        run.on_success = succeeded
+        inputs = [shard for argument in execution.arguments for shard in argument]
+        size = executable.compiled.memory.host_bytes * len(devices)
+        self._enqueue(run, inputs, command, size, f"the program {executable.compiled.name}")
+
+    def cancel(self, owner: object) -> None:
+        for run in self._runs:
+            if run.owner is owner:
+                run.fail(PodError(Code.CANCELLED, "The client that started this run has gone."))
+
+    def _chip_of(self, device: int) -> ChipConnection:
+        return self._chips[self.pod.chip_of(device)]
+
+    def _new_run(self, owner: object, devices: Collection[int], outcome: Outcome) -> Run:
+        return Run(owner, {device: self._chip_of(device) for device in devices}, outcome)
+
+    def _enqueue(
+        self,
+        run: Run,
+        inputs: Sequence[Shard],
+        command: Callable[[int, int], Command],
+        host_bytes: int,
+        purpose: str,
+    ) -> None:
+        """`command` keeps the run's shards alive, and with them their data, until it has ended."""
+        earlier = {self._last_run[device] for device in run.devices if device in self._last_run}
+        self._last_run |= dict.fromkeys(run.devices, run.finished)
+        self._runs.add(run)
+
+        async def perform() -> None:
+            try:
+                await first_failure(earlier)
+                await self.wait_until_ready(inputs)
+                async with self._host_ram(host_bytes, purpose):
+                    self._refuse_if_cut(run)
+                    if not run.outcome.done():
+                        number = next(self._run_numbers)
+                        await run.perform(number, {at: command(number, at) for at in run.devices})
+            except Exception as error:
+                run.fail(PodError.wrap(error, f"to start {purpose}"))
+            self._runs.discard(run)
+            run.finished.set_result(None)
+
+        self.spawn(perform())
+
+    def _refuse_if_cut(self, run: Run) -> None:
+        """Any chip may lie on the route between two others."""
+        own = {self._chip_of(device) for device in run.devices}
+        for chip in own if len(own) == 1 else self._chips:
+            if chip.loss:
+                run.fail(chip.loss)
+
+    def _on_loss(self) -> None:
+        for run in self._runs:
+            self._refuse_if_cut(run)
+
+    @contextlib.asynccontextmanager
+    async def _host_ram(self, size: int, purpose: str) -> AsyncIterator[None]:
+        if not self.ram.has_room(size):
+            await self.probe()  # It carries what has been freed, which may be enough.
+            if not self.ram.has_room(size):
+                raise self.ram.refusal(size, purpose)
+        self.ram.promised += size
+        try:
+            yield
+        finally:
+            self.ram.promised -= size
+
+
+async def _succeed(replies: Sequence[asyncio.Future[Reply]]) -> None:
+    for reply in [await reply for reply in replies]:
+        if reply.HasField("failure"):
+            raise PodError.from_proto(reply.failure)

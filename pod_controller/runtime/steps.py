@@ -1,0 +1,38 @@
+"""Recognizes a script's training steps, so that an estimate can stop after a few."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from pod_controller.runtime.shards import Executable, Shard
+
+
+class OutOfSteps(Exception):
+    """The request gets no answer, because the script is about to be stopped."""
+
+
+class StepLimit:
+    """A step is an execution of a program that has a matmul and is fed its own earlier output.
+
+    The output may pass through other programs, as when gradients are applied by a second one. That
+    a program is a step shows only at its second execution, and its first then counts too.
+    """
+
+    def __init__(self, most: int, on_reached: Callable[[], None]) -> None:
+        self.is_reached = False
+        self._most = most
+        self._on_reached = on_reached
+        self._repeats: collections.Counter[bytes] = collections.Counter()
+
+    def admit(
+        self, executable: Executable, arguments: Sequence[Sequence[Shard]]
+    ) -> frozenset[bytes]:
+        """Returns the programs with matmuls that this execution's results descend from."""
+        ancestry = frozenset().union(*(argument[0].ancestry for argument in arguments))
+        if executable.fingerprint in ancestry:
+            self._repeats[executable.fingerprint] += 1
+            if self._repeats[executable.fingerprint] >= self._most:
+                self.is_reached = True
+                self._on_reached()
+                raise OutOfSteps
+        has_matmul = any(part.flops for part in executable.compiled.parts)
+        return ancestry | {executable.fingerprint} if has_matmul else ancestry
