@@ -23,6 +23,7 @@ from podsim import _estimate
 CONSTANTS = {
     "weight_rows_per_cycle": (1, 2, 8),
     "mxu_share": (0.7, 0.9, 1),
+    "mxu_microseconds": (0.02, 0.2, 2),
     "hbm_read_share": (0.6, 0.9, 1),
     "hbm_write_share": (0.5, 0.85, 1),
     "dma_microseconds": (0.1, 0.45, 3),
@@ -72,7 +73,7 @@ def fit(chip, sets):
         method="Nelder-Mead",
         bounds=[np.log(np.array(CONSTANTS[name][::2]) / typical[name]) for name in names],
         options={
-            "maxfev": 600,
+            "maxfev": 800,
             "adaptive": True,
             "initial_simplex": -0.2 * np.eye(len(names) + 1, len(names)),
         },

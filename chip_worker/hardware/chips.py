@@ -44,6 +44,7 @@ class Chip:
     kernel_vmem_mib: float  # What one kernel's tiles may take. The rest holds whole arrays.
     weight_rows_per_cycle: float  # That an MXU loads, in bf16.
     mxu_share: float  # Of the clock, sustained.
+    mxu_microseconds: float  # To set a matmul up and collect its last results.
     hbm_read_share: float  # Of the bandwidth, sustained.
     hbm_write_share: float
     dma_microseconds: float  # For a kernel's first byte to arrive, and again for its last to leave.

@@ -97,5 +97,6 @@ def _work(op: Op, reads: list[int], written: int, chip: Chip) -> Work:
     # With double buffering, all of the shorter is hidden but for filling and draining the pipeline.
     steps = max(tiles, (read + written) / (chip.dma_block_mib * 2**20))
     latency = chip.dma_microseconds * (bool(read) + bool(written))
+    latency += chip.mxu_microseconds * bool(ideal)
     latency += chip.reduction_microseconds * any(map(vector.reduces, inner))
     return Work(1e-6 * latency + max(times) + min(times) / steps, flops, ideal, read + written)

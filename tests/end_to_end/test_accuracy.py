@@ -1,0 +1,35 @@
+"""The accuracy benchmark. Modelled times do not depend on the host, so its targets can be tests."""
+
+import collections
+import json
+import statistics
+import subprocess
+import sys
+
+from helpers import ROOT
+
+COMMAND = [sys.executable, ROOT / "benchmarks/accuracy.py"]
+
+
+def test_every_set_meets_its_target():
+    errors = collections.defaultdict(list)
+    for row in json.loads(subprocess.check_output([*COMMAND, "--json"])):
+        target = 0.15 if row.get("mode") == "warm" or "group_size" in row else 0.10
+        kind = row["set"], row.get("mode"), target
+        errors[kind].append(abs(row["predicted"] / float(row["time_us"]) - 1))
+    assert len(errors) == 16
+    assert [kind for kind, each in errors.items() if statistics.mean(each) > kind[-1]] == []
+
+
+def test_other_tables_keep_their_order_and_need_no_measurements(tmp_path):
+    (tmp_path / "rows.csv").write_text(
+        "\ufeffgen,topology,wrap,network,op,group_size,groups,dtype,in_bytes_per_device\r\n"
+        "v5p,4x4x4,x y z,ici,reduce_scatter,64,1,f32,67108864\r\n"
+        "v5p,4x4x4,x y z,ici,all_reduce,64,1,f32,67108864\r\n"
+        "v5p,4x4x4,x y z,ici,all_to_all,4,16,f32,67108864\r\n"
+        "v5p,4x4x4,x y z,dcn,ppermute,2,64,f32,62500000\r\n"
+    )
+    rows = json.loads(subprocess.check_output([*COMMAND, tmp_path / "rows.csv", "--json"]))
+    scatter, total, _, across = (row["predicted"] for row in rows)
+    assert 1.9 < total / scatter < 2
+    assert 10_000 < across < 10_010  # At 6.25 GB/s.
