@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -76,15 +75,19 @@ async def serve(folder: Path, events: Events) -> None:
     await engine.supervise()
 
 
+async def serve_or_explain(folder: Path, events: Events) -> None:
+    try:
+        await serve(folder, events)
+    except PodError as error:
+        events.send(error=error.message)
+        await asyncio.Event().wait()  # The owner ends the pod once it has read why.
+
+
 def main(folder: Path) -> None:
     events = Events(os.fdopen(os.dup(sys.stdout.fileno()), "w"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # So that a stray print corrupts nothing.
     threading.Thread(target=lifetime.clear_up_when_orphaned, args=(folder,), daemon=True).start()
-    try:
-        asyncio.run(serve(folder, events))
-    except PodError as error:
-        events.send(error=error.message)
-        signal.pause()  # The owner ends the pod once it has read why.
+    asyncio.run(serve_or_explain(folder, events))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ class Controller:
         self, pod: Slice, *, estimating: bool = False, max_steps: int | None = None
     ) -> None:
         """While `estimating`, the controller has no chips, and no progress to show."""
+        self.max_steps = max_steps
         self.on_step_limit: Callable[[], None] = lambda: None
         started = time.monotonic()
         self.folder, self.token = _folders.create()

@@ -12,6 +12,8 @@ from jax._src import pjit
 from jax._src.interpreters import pxla
 from jaxlib import utils, xla_client
 
+from podsim import _plugin
+
 if TYPE_CHECKING:
     from podsim._client import Client
 
@@ -37,6 +39,19 @@ def install(client: "Client") -> None:
     _patch(pjit, "_get_fastpath_data", _unless_arguments_are_on_host)
     # The C++ path of an ahead-of-time executable is chosen before any argument is seen.
     _patch(pxla.MeshExecutable, "create_cpp_call", lambda original: lambda *arguments: None)
+    if os.environ.get(_plugin.SYNCHRONOUS_VARIABLE):
+        # Or a script would run on past its last allowed step, which the pod never answers.
+        _patch(pjit, "_get_fastpath_data", lambda original: lambda *arguments, **options: None)
+        _patch(pxla.ExecuteReplicated, "__call__", _waiting)
+
+
+def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        results = original(*arguments)
+        jax.block_until_ready(results[:1])
+        return results
+
+    return call
 
 
 def remove() -> None:

@@ -3,6 +3,7 @@
 import os
 
 ADDRESS_VARIABLE = "PODSIM_ADDRESS"
+SYNCHRONOUS_VARIABLE = "PODSIM_SYNCHRONOUS"
 
 
 def initialize() -> None:

@@ -41,6 +41,9 @@ def run(arguments: list[str], controller: Controller) -> int:
     listening, telling = os.pipe()  # See `_startup.sitecustomize`.
     environment = _script_environment(controller.address) | {"PODSIM_COMMAND_PIPE": str(listening)}
 
+    if controller.max_steps:
+        environment[_plugin.SYNCHRONOUS_VARIABLE] = "1"
+
     def stop() -> None:
         os.write(telling, b".")
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import heapq
+import itertools
 from collections.abc import Callable, Collection, Iterator
 
 from chip_worker import hbm
@@ -99,7 +100,7 @@ def _peak(block: Block, owned: Collection[Value], memory: _Memory) -> _Peak:
     for at, op in enumerate(block.ops):
         created = [value for value in op.results if buffer_of[value] is value]
         live += sum(map(memory.size, created))
-        inner = _inner_peak(op, memory)
+        inner = _inner_peak(op, _handed_over(op, buffer_of, dying[at]), memory)
         shared = _matching_bytes(dying[at] & _overwritable(op, buffer_of, memory), created, memory)
         if live - shared + inner.growth > most:
             most, where, inside = live - shared + inner.growth, at, inner
@@ -140,7 +141,15 @@ def _overwritable(op: Op, buffer_of: dict[Value, Value | None], memory: _Memory)
     return {buffer for x in operands if (buffer := buffer_of[x]) and buffer.size == x.size}
 
 
-def _inner_peak(op: Op, memory: _Memory) -> _Peak:
+def _handed_over(op: Op, buffer_of: dict[Value, Value | None], dying: set[Value]) -> list[int]:
+    """The places of a branch's parameters whose memory nothing else needs."""
+    if op.name != "case":
+        return []
+    buffers = [buffer_of[value] for value in op.operands[1:]]
+    return [at for at, x in enumerate(buffers) if x in dying and buffers.count(x) == 1]
+
+
+def _inner_peak(op: Op, handed_over: list[int], memory: _Memory) -> _Peak:
     """What an op takes while it runs, beyond its operands and results."""
     if op.name == "while":
         condition, body = op.regions
@@ -152,9 +161,11 @@ def _inner_peak(op: Op, memory: _Memory) -> _Peak:
         extra = sum(memory.size(x) for each in pipelined for x in each.operands + each.results)
         return _Peak(peak.growth + extra, peak.arrays)
     if op.name == "case" or (op.name == "matmul_fusion" and not memory.is_hbm):
-        peak = max((_peak(region, (), memory) for region in op.regions), key=lambda x: x.growth)
-        # A region's results are the op's own, which are counted already.
-        return _Peak(max(0, peak.growth - sum(map(memory.size, op.results))), peak.arrays)
+        owned = [[x.parameters[at] for at in handed_over if memory.is_hbm] for x in op.regions]
+        peak = max(map(_peak, op.regions, owned, itertools.repeat(memory)), key=lambda x: x.growth)
+        # A region's results are the op's own, which are counted already, and may replace operands.
+        reused = _matching_bytes(owned[0], op.results, memory)
+        return _Peak(max(-reused, peak.growth - sum(map(memory.size, op.results))), peak.arrays)
     return _Peak(0 if memory.is_hbm else _numpy_scratch(op))
 
 

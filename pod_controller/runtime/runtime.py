@@ -44,6 +44,8 @@ class Runtime:
         resident = shards.resident(value, memory_kind, sources[0].resident.source)
         self._require(devices, resident.size, f"a copy of {value}", [resident])
         targets = self._shards(devices, value, memory_kind, resident, Outcome())
+        for source, target in zip(sources, targets, strict=True):
+            target.ancestry = source.ancestry
         self.engine.copy(owner, sources, targets)
         return targets
 
@@ -75,8 +77,8 @@ class Runtime:
 
         outcome = Outcome()
         results = [self._shards(devices, *result, outcome) for result in executable.results]
-        for result in results:
-            result[0].ancestry = ancestry
+        for shard in (shard for result in results if ancestry for shard in result):
+            shard.ancestry = ancestry
         execution = Execution(executable, arguments, results, outcome, record.note_what_ran)
         self.engine.execute(owner, execution)
         return results, outcome

@@ -150,9 +150,28 @@ def test_branches_and_trip_counts_that_follow_counters_are_exact():
     def downward(x):
         return lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 2, s[1] @ x), (71, x))[1]
 
+    def doubling(x):
+        return lax.while_loop(lambda s: s[0] != 64, lambda s: (2 * s[0], s[1] @ x), (1, x))[1]
+
+    assert cost(doubling, SQUARE).flops == 6 * SQUARE_FLOPS
+    gradient = cost(jax.grad(lambda x: skipping(x).sum()), array(256, 256))
+    assert (gradient.flops, gradient.assumptions) == (3 * 36 * 2 * 256**3, [])
     for function in (skipping, triangular, downward):
         program = cost(function, SQUARE)
         assert (program.flops, program.assumptions) == (36 * SQUARE_FLOPS, [])
+
+
+def test_loops_and_branches_update_in_place_only_what_is_theirs():
+    def fill(table):
+        def turn(i, table):
+            return lax.cond(i % 2 == 0, lambda x: x.at[i].set(1), lambda x: x, table)
+
+        return lax.fori_loop(0, 4, turn, table)
+
+    table = array(2**16, 2**15)
+    donated, kept = cost(jax.jit(fill, donate_argnums=0), table), cost(fill, table)
+    assert (donated.peak_hbm_bytes // GIB, kept.peak_hbm_bytes // GIB) == (4, 8)
+    assert (donated.hbm_traffic_bytes // GIB, kept.hbm_traffic_bytes // GIB) == (0, 8)
 
 
 def test_what_depends_on_data_is_assumed_and_said():
@@ -180,7 +199,9 @@ def test_wraparound_more_axes_and_shared_links():
     assert line / ring == pytest.approx(2, rel=0.05)
     assert seconds("v5e:12x12+wrap", mesh_of(a=144), "a") / ring == pytest.approx(0.55, abs=0.05)
     alone = seconds("tpu7x:2x1x1", mesh_of(b=1, a=2), "a")  # The two devices of one chip.
-    assert seconds("tpu7x:2x1x1", mesh_of(a=2, b=2), "a") / alone == pytest.approx(11, abs=1.1)
+    assert max(
+        seconds("tpu7x:2x1x1", mesh_of(a=2, b=2), axis) for axis in "ab"
+    ) / alone == pytest.approx(11, abs=1.1)
     across = seconds("v5e-4", mesh_of(a=4, dcn=2), "dcn", num_slices=2)
     assert across == pytest.approx(64 * MIB / 3.125e9, rel=0.01)
 

@@ -55,6 +55,18 @@ def test_max_steps_stops_an_endless_script(tmp_path, steps):
     assert (result.stdout, report["programs"][0]["executions"]) == ("0.0\n" * steps, steps)
 
 
+def test_max_steps_follows_state_through_copies_and_other_programs(tmp_path):
+    script = """
+        import jax, jax.numpy as jnp
+        weights, gradient = jnp.ones((8, 8)), jax.jit(jax.grad(lambda w: (w @ w).sum()))
+        for step in range(20):
+            weights = jax.device_put(weights - gradient(weights), jax.devices()[0], may_alias=False)
+            print(step)
+        """
+    arguments = "--slice", "v5e-4", "--max-steps", 3, write_script(tmp_path, script)
+    assert report_of(tmp_path, "estimate", *arguments)[0].stdout.split() == ["0", "1", "2"]
+
+
 def test_an_array_made_whole_and_sharded_later_does_not_fit(tmp_path):
     script = """
         import sys, jax, jax.numpy as jnp

@@ -28,13 +28,18 @@ def hbm_seconds(read: float, written: float, chip: Chip) -> float:
 
 
 def kernel_costs(block: Block, placement: Placement, chip: Chip) -> dict[Op, Work]:
-    """For every op but transfers and control flow."""
+    """For every op but transfers and branches. For a loop, it is the cost of setting it up."""
     buffer_of = places.buffers(block)
     last_reader = {buffer_of[value]: op for op in block.ops for value in op.operands}
 
     def stored(value: Value) -> int:
         is_elsewhere = value in placement.on_chip or value in placement.host
         return 0 if is_elsewhere else hbm.footprint(value.dtype, value.shape)
+
+    def can_overwrite(op: Op, value: Value) -> bool:
+        buffer = buffer_of[value]
+        is_whole = buffer is not None and buffer.size == value.size
+        return is_whole and last_reader[buffer] is op and buffer not in placement.borrowed
 
     # What reading each value takes of HBM. Through a view, no more than the view covers.
     fetched = {
@@ -47,13 +52,18 @@ def kernel_costs(block: Block, placement: Placement, chip: Chip) -> dict[Op, Wor
             if buffer_of[value] is not value:
                 source = fetched[op.operands[at]] if op.operands else 0
                 fetched[value] = min(source, fetched[value])
-        if places.is_transfer(op, placement) or op.name in ("case", "while"):
+        if places.is_transfer(op, placement) or op.name == "case":
+            continue
+        if op.name == "while":
+            filled = [at for at in _starting_values(op) if not can_overwrite(op, op.operands[at])]
+            read = sum(fetched[op.operands[at]] for at in filled)
+            written = sum(stored(op.results[at]) for at in filled)
+            costs[op] = Work(hbm_seconds(read, written, chip), hbm_bytes=read + written)
             continue
         reads = [fetched[value] for value in op.operands]
         written = sum(stored(value) for value in op.results)
         if op.name in ("dynamic_update_slice", "scatter"):
-            target = buffer_of[op.operands[0]]
-            if last_reader[target] is op and target not in placement.borrowed:  # In place.
+            if can_overwrite(op, op.operands[0]):
                 update = op.operands[1 if op.name == "dynamic_update_slice" else -1]
                 written = min(written, hbm.footprint(update.dtype, update.shape))
                 reads[0] = written * (op.name == "scatter")
@@ -68,6 +78,19 @@ def kernel_costs(block: Block, placement: Placement, chip: Chip) -> dict[Op, Wor
             Work() if _is_free(op, buffer_of, placement) else _work(op, reads, written, chip)
         )
     return costs
+
+
+def _starting_values(loop: Op) -> list[int]:
+    """The arrays of a loop's state that it needs in buffers of its own before its first turn."""
+    producer = {value: op for op in loop.regions[1].ops for value in op.results}
+    stacks = {  # Those that it overwrites completely need no start.
+        at
+        for at in loop["updated_in_place"]
+        if producer[loop.regions[1].results[at]].operands[1].size * loop.get("trip_count", 0)
+        >= loop.results[at].size
+    }
+    changing = (at for at in range(len(loop.results)) if not places.is_invariant(loop, at))
+    return [at for at in changing if at not in stacks and loop.results[at].size > 1]
 
 
 def _is_free(op: Op, buffer_of: dict[Value, Value | None], placement: Placement) -> bool:

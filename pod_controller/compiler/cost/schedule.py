@@ -96,10 +96,13 @@ class Schedule:
                     free |= dict.fromkeys(resources, end)
                 for each in resources:
                     busy[each] += seconds
-            elif op in costs and costs[op].seconds == 0:
+            elif op.name not in ("case", "while") and costs[op].seconds == 0:
                 end = start  # A view of a transfer's result does not hold the core up.
             else:
-                work = costs.get(op) or kernels.Work(self._control(op, tally, part, times))
+                work = costs.get(op, kernels.Work())
+                if op.name in ("case", "while"):
+                    seconds = work.seconds + self._control(op, tally, part, times)
+                    work = dataclasses.replace(work, seconds=seconds)
                 tally.add(_Tally(0, 0, work.flops, work.mxu_seconds, work.hbm_bytes), 1)
                 if start <= loaded:  # Waiting for HBM is not waiting for the network.
                     working += max(0, start - now)

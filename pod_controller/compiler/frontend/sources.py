@@ -21,6 +21,8 @@ def user_line(location: Any) -> str:
 @functools.cache
 def _distance_from_user(file: str) -> int:
     parts = PurePath(file).parts
+    if parts[-2:] == ("podsim", "_estimate.py"):
+        return 3
     for at, part in enumerate(parts[:-1]):
         if part in ("site-packages", "dist-packages"):
             # The user's own model may be an installed package too.

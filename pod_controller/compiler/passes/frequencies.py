@@ -17,6 +17,8 @@ from chip_worker.program import Block, Op
 from pod_controller.compiler.passes import graph, loops
 from pod_controller.compiler.passes.scalars import MOST_CASES, Known
 
+_MOST_RUN_TURNS = 1024
+
 
 @dataclasses.dataclass(frozen=True)
 class _Turns:
@@ -68,6 +70,8 @@ def _case(op: Op, known: Known, turns: _Turns, numbers: Iterator[int]) -> Op:
 def _while(op: Op, known: Known, turns: _Turns, numbers: Iterator[int]) -> Op:
     condition, body = op.regions
     inside, steps, trips = Known(), loops.steps(body), _trips(op, known)
+    if trips is None:
+        trips = _count_by_running(op, known)
     for at, step in steps.items():
         if step == 0:
             inside.share(op.operands[at], known, body.parameters[at])
@@ -88,7 +92,50 @@ def _while(op: Op, known: Known, turns: _Turns, numbers: Iterator[int]) -> Op:
                 if step and start is not None and start.size * turn.size <= MOST_CASES:
                     inside.scalars[body.parameters[at]] = (start + step * turn).astype(start.dtype)
     regions = _block(condition, Known(), turns, numbers), _block(body, inside, within, numbers)
+    if within is not turns and "trip_count" in op.attributes:
+        _learn_stacks(op, inside, known, turns.loops)
     return dataclasses.replace(op, regions=regions)
+
+
+def _learn_stacks(loop: Op, inside: Known, outside: Known, outer_loops: int) -> None:
+    """The integer arrays that the loop fills, a known row at each turn."""
+    body, turns = loop.regions[1], loop["trip_count"]
+    filled = [at for at in loop["updated_in_place"] if loop.results[at].dtype.kind in "biu"]
+    inside.learn(body.ops if filled else ())
+    producer = graph.producers(body.ops)
+    for at in filled:
+        update, shape = producer[body.results[at]], loop.results[at].shape
+        rows, index = inside.array(update.operands[1]), inside.scalars.get(update.operands[2])
+        if rows is None or index is None or update.operands[1].shape != (1, *shape[1:]):
+            continue
+        is_by_turn = index.shape == (turns, *[1] * outer_loops)
+        if is_by_turn and sorted(index.ravel().tolist()) == list(range(shape[0])):
+            rows = np.array(rows, ndmin=1 + outer_loops + len(shape))
+            rows = np.broadcast_to(rows, (turns, *rows.shape[1:]))[np.argsort(index.ravel())]
+            outside.stacks[loop.results[at]] = rows.swapaxes(0, 1 + outer_loops)[0]
+
+
+def _count_by_running(loop: Op, known: Known) -> Array | None:
+    """For any other loop whose test needs no data, such as one that doubles its counter."""
+    condition, body = loop.regions
+    arithmetic = [op for op in body.ops if all(value.size == 1 for value in op.results)]
+    state, values = known, loop.operands
+    for turn in range(_MOST_RUN_TURNS):
+        tested, advanced = Known(), Known()
+        for value, in_test, in_body in zip(
+            values, condition.parameters, body.parameters, strict=True
+        ):
+            tested.share(value, state, in_test)
+            advanced.share(value, state, in_body)
+        tested.learn(condition.ops)
+        goes_on = tested.scalars.get(condition.results[0])
+        if goes_on is None or goes_on.size > 1:
+            return None
+        if not goes_on:
+            return np.array(turn)
+        advanced.learn(arithmetic)
+        state, values = advanced, body.results
+    return None
 
 
 def _trips(loop: Op, known: Known) -> Array | None:

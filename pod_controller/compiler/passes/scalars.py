@@ -20,12 +20,22 @@ class Known:
 
     scalars: dict[Value, Array] = dataclasses.field(default_factory=dict)
     tables: dict[Value, Array] = dataclasses.field(default_factory=dict)  # The same in every case.
+    # Arrays that loops have filled, such as the choices of branches that a gradient will retrace.
+    # The axes of the cases come before the value's own.
+    stacks: dict[Value, Array] = dataclasses.field(default_factory=dict)
+
+    def array(self, value: Value) -> Array | None:
+        if value in self.scalars:
+            return self.scalars[value].reshape(self.scalars[value].shape + value.shape)
+        return self.stacks.get(value)
 
     def share(self, old: Value, source: "Known", new: Value) -> None:
         if old in source.scalars:
             self.scalars[new] = source.scalars[old]
         if old in source.tables:
             self.tables[new] = source.tables[old]
+        if old in source.stacks:
+            self.stacks[new] = source.stacks[old]
 
     def learn(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -34,6 +44,7 @@ class Known:
                     self.share(operand, self, result)
             elif len(op.results) == 1 and op.result.dtype.kind in "biu" and op.result.size:
                 self._learn_table(op)
+                self._learn_stack(op)
                 if op.result.size == 1 and (scalar := self._scalar(op)) is not None:
                     self.scalars[op.result] = scalar
 
@@ -49,7 +60,25 @@ class Known:
         elif op.name in elementwise.RULES and all(x in self.tables for x in op.operands):
             self.tables[op.result] = _apply(op, [self.tables[x] for x in op.operands])
 
+    def _learn_stack(self, op: Op) -> None:
+        if not op.operands or op.operands[0] not in self.stacks:
+            return
+        stack, shape = self.stacks[op.operands[0]], op.operands[0].shape
+        cases = stack.shape[: stack.ndim - len(shape)]
+        if op.name in ("broadcast_in_dim", "reshape") and op.result.size == math.prod(shape):
+            self.stacks[op.result] = stack.reshape(cases + op.result.shape)
+        elif op.name == "dynamic_slice" and op.result.shape == (1, *shape[1:]):
+            index = self.scalars.get(op.operands[1])
+            if index is not None and index.size * stack.size // shape[0] <= MOST_CASES:
+                rank = max(len(cases), index.ndim) + len(shape)
+                rows = np.clip(index, 0, shape[0] - 1).reshape(index.shape + (1,) * len(shape))
+                stack, rows = (np.array(x, ndmin=rank) for x in (stack, rows))
+                self.stacks[op.result] = np.take_along_axis(stack, rows, -len(shape))
+
     def _scalar(self, op: Op) -> Array | None:
+        if op.result in self.stacks:
+            stack = self.stacks[op.result]
+            return stack.reshape(stack.shape[: stack.ndim - len(op.result.shape)])
         if op.result in self.tables:
             return self.tables[op.result].reshape(())
         if op.name == "dynamic_slice" and op.operands[0] in self.tables and len(op.operands) == 2:
