@@ -109,6 +109,8 @@ _ADJUSTABLE = {
 def override(chip: Chip, file: str | os.PathLike[str]) -> Chip:
     """`chip` with the figures of a TOML file of `name = number` lines."""
     changes = _read_toml(Path(file))
+    if not changes:
+        raise HardwareError(f"{file} sets no figure. Write one a line, as in `hbm_gib = 32`.")
     for name, value in changes.items():
         if name not in _ADJUSTABLE:
             guesses = difflib.get_close_matches(name, _ADJUSTABLE, n=1)

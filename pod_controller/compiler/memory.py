@@ -21,6 +21,7 @@ _OVERWRITING = (
     "fusion",
     "matmul_fusion",
     "scatter",
+    "to_device",
     "while",
 )
 

@@ -132,6 +132,7 @@ def test_a_chip_file_replaces_figures(tmp_path, encoding):
         ("hbm_gib = nan", "positive number"),
         ("mxu_side = 1.5", "positive whole number"),
         ("hbm_gib: 32", "not valid TOML.*line 1"),
+        ("\n", "sets no figure"),
         (None, "Cannot read"),
     ],
 )

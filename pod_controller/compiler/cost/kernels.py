@@ -11,7 +11,8 @@ from pod_controller.compiler import placement as places
 from pod_controller.compiler.cost import mxu, vector
 from pod_controller.compiler.placement import Placement
 
-_FREE = ("constant", "optimization_barrier", "partition_id", "reshape")
+# A `to_device` that is no transfer has found its operand there already.
+_FREE = ("constant", "optimization_barrier", "partition_id", "reshape", "to_device")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,55 +30,65 @@ def hbm_seconds(read: float, written: float, chip: Chip) -> float:
 
 def kernel_costs(block: Block, placement: Placement, chip: Chip) -> dict[Op, Work]:
     """For every op but transfers and branches. For a loop, it is the cost of setting it up."""
-    buffer_of = places.buffers(block)
-    last_reader = {buffer_of[value]: op for op in block.ops for value in op.operands}
-
-    def stored(value: Value) -> int:
-        is_elsewhere = value in placement.on_chip or value in placement.host
-        return 0 if is_elsewhere else hbm.footprint(value.dtype, value.shape)
-
-    def can_overwrite(op: Op, value: Value) -> bool:
-        buffer = buffer_of[value]
-        is_whole = buffer is not None and buffer.size == value.size
-        return is_whole and last_reader[buffer] is op and buffer not in placement.borrowed
-
-    # What reading each value takes of HBM. Through a view, no more than the view covers.
-    fetched = {
-        value: 0 if value in placement.cached else stored(value) for value in block.parameters
+    traffic = _Traffic(block, placement)
+    return {
+        op: traffic.loop_start(op, chip) if op.name == "while" else traffic.kernel(op, chip)
+        for op in block.ops
+        if op.name != "case" and not places.is_transfer(op, placement)
     }
-    costs = {}
-    for op in block.ops:
-        for at, value in enumerate(op.results):
-            fetched[value] = stored(value)
-            if buffer_of[value] is not value:
-                source = fetched[op.operands[at]] if op.operands else 0
-                fetched[value] = min(source, fetched[value])
-        if places.is_transfer(op, placement) or op.name == "case":
-            continue
-        if op.name == "while":
-            filled = [at for at in _starting_values(op) if not can_overwrite(op, op.operands[at])]
-            read = sum(fetched[op.operands[at]] for at in filled)
-            written = sum(stored(op.results[at]) for at in filled)
-            costs[op] = Work(hbm_seconds(read, written, chip), hbm_bytes=read + written)
-            continue
-        reads = [fetched[value] for value in op.operands]
-        written = sum(stored(value) for value in op.results)
-        if op.name in ("dynamic_update_slice", "scatter"):
-            if can_overwrite(op, op.operands[0]):
-                update = op.operands[1 if op.name == "dynamic_update_slice" else -1]
-                written = min(written, hbm.footprint(update.dtype, update.shape))
-                reads[0] = written * (op.name == "scatter")
-                if op.name != "scatter" and buffer_of[update] not in block.parameters:
-                    costs[op] = Work()  # Whatever computes the update writes it there.
-                    continue
-        elif op.name == "gather" or op.name in movement.VIEWS:
-            reads[:1] = [
-                min(size, hbm.footprint(op.result.dtype, op.result.shape)) for size in reads[:1]
-            ]
-        costs[op] = (
-            Work() if _is_free(op, buffer_of, placement) else _work(op, reads, written, chip)
-        )
-    return costs
+
+
+def _footprint(value: Value) -> int:
+    return hbm.footprint(value.dtype, value.shape)
+
+
+class _Traffic:
+    """What a block's ops read from HBM and write to it."""
+
+    def __init__(self, block: Block, placement: Placement) -> None:
+        self._parameters = set(block.parameters)
+        self._placement = placement
+        self._buffer_of = buffer_of = places.buffers(block)
+        self._last_reader = {buffer_of[value]: op for op in block.ops for value in op.operands}
+        # What reading each value takes. Through a view, no more than the view covers.
+        self._fetched = {x: self._stored(x) * (x not in placement.cached) for x in block.parameters}
+        for op in block.ops:
+            for at, value in enumerate(op.results):
+                size = self._stored(value)
+                if buffer_of[value] is not value:
+                    size = min(size, self._fetched[op.operands[at]]) if op.operands else 0
+                self._fetched[value] = size
+
+    def loop_start(self, loop: Op, chip: Chip) -> Work:
+        filled = [at for at in _starting_values(loop) if not self._can_overwrite(loop, at)]
+        read = sum(self._fetched[loop.operands[at]] for at in filled)
+        written = sum(self._stored(loop.results[at]) for at in filled)
+        return Work(hbm_seconds(read, written, chip), hbm_bytes=read + written)
+
+    def kernel(self, op: Op, chip: Chip) -> Work:
+        if _is_free(op, self._buffer_of, self._placement):
+            return Work()
+        reads = [self._fetched[value] for value in op.operands]
+        written = sum(map(self._stored, op.results))
+        if op.name == "dynamic_update_slice" and self._can_overwrite(op, 0):
+            if self._buffer_of[op.operands[1]] not in self._parameters:
+                return Work()  # Whatever computes the update writes it there.
+            reads[0], written = 0, min(written, _footprint(op.operands[1]))
+        elif op.name == "scatter" and self._can_overwrite(op, 0):
+            reads[0] = written = min(written, _footprint(op.operands[-1]))
+        elif reads and (op.name == "gather" or op.name in movement.VIEWS):
+            reads[0] = min(reads[0], _footprint(op.result))
+        return _work(op, reads, written, chip)
+
+    def _stored(self, value: Value) -> int:
+        is_elsewhere = value in self._placement.on_chip or value in self._placement.host
+        return 0 if is_elsewhere else _footprint(value)
+
+    def _can_overwrite(self, op: Op, operand: int) -> bool:
+        buffer = self._buffer_of[op.operands[operand]]
+        if buffer is None or buffer.size != op.operands[operand].size:
+            return False
+        return self._last_reader[buffer] is op and buffer not in self._placement.borrowed
 
 
 def _starting_values(loop: Op) -> list[int]:
