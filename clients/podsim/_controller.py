@@ -24,7 +24,7 @@ _STOP_SECONDS = 8
 
 def say(message: str) -> None:
     """Everything of podsim's own goes to stderr, so that stdout is the script's."""
-    print(f"podsim: {message}", file=sys.stderr, flush=True)
+    print(f"podsim: {message}".rstrip(), file=sys.stderr, flush=True)
 
 
 class Controller:

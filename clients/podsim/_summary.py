@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _SHOWN = 5
 
 # A program with less of the time than this is mostly one of JAX's eager ops.
-_LEAST_SHARE = 0.01
+_LEAST_SHARE = 0.05
 
 
 def summarize(report: "Report") -> str:
@@ -20,7 +20,8 @@ def summarize(report: "Report") -> str:
     name = pod.name if pod.num_slices == 1 else f"{pod.num_slices} x {pod.name}"
     total = sum(map(_total_seconds, report.programs))
     lines = [f"On a real {name}, this would take {_time(total)} of modelled device time."]
-    largest = [x for x in report.programs[:_SHOWN] if _total_seconds(x) >= _LEAST_SHARE * total]
+    notable = sum(_total_seconds(program) >= _LEAST_SHARE * total for program in report.programs)
+    largest = report.programs[: min(max(notable, 1), _SHOWN)]
     too_large = [x for x in report.programs if not x.fits and x not in largest][:_SHOWN]
     for program in largest + too_large:
         lines += ["", *_describe(program)]

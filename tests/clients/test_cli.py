@@ -65,7 +65,7 @@ def test_a_script_runs_as_it_would_under_python(tmp_path):
     )
     assert result.returncode == 7
     assert "starting chips" in result.stderr
-    assert all(line.startswith("podsim: ") for line in result.stderr.splitlines())
+    assert all(line.startswith("podsim:") for line in result.stderr.splitlines())
 
 
 def test_a_module_runs_and_is_told_if_it_ignores_the_pod(tmp_path):

@@ -11,6 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, AxisType
 
 import podsim
+from pod_controller.compiler.cost.mxu import Product
+from pod_controller.compiler.passes import tile
 
 MIB, GIB = 2**20, 2**30
 
@@ -272,9 +274,6 @@ def test_offloaded_activations_leave_hbm_and_cross_pcie():
 
 
 def test_a_matmul_too_deep_for_double_buffers_is_tiled_along_its_depth(tmp_path):
-    from pod_controller.compiler.cost.mxu import Product
-    from pod_controller.compiler.passes import tile
-
     # Whole, these blocks would need 16.125 MiB.
     (rows, depth, columns), size = tile._matmul_tile(
         Product(1, 128, 8192, 128), (4, 4, 4), 16 * MIB

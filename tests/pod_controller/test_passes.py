@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -153,8 +154,6 @@ def test_remat_saves_memory():
 
 
 def test_ops_keep_the_users_line_through_libraries():
-    import optax
-
     def loss(x):
         return optax.huber_loss(x)
 
