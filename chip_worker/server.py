@@ -2,6 +2,7 @@
 
 import os
 import queue
+import signal
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent import futures
@@ -21,18 +22,20 @@ Outbox = queue.SimpleQueue[Iterable[Reply] | None]
 
 
 class ChipServer:
-    def __init__(self, pod_json: str, chip: int, token: str) -> None:
+    def __init__(self, pod_json: str, chip: int, token: str, host: str = channels.LOOPBACK) -> None:
         pod = Slice.from_json(pod_json)
         router = Router(pod, chip, token)
-        # Each link holds a thread for good. The rest serve the controller, or refuse a stranger.
-        threads = futures.ThreadPoolExecutor(len(pod.neighbours(chip)) + 4)
+        # Each link holds a thread, and may for a while after it has been replaced. The rest serve
+        # the controller, or refuse a stranger.
+        threads = futures.ThreadPoolExecutor(2 * len(pod.neighbours(chip)) + 4)
         self._server = grpc.server(threads, [router.handler()], options=channels.OPTIONS)
         chip_pb2_grpc.add_ChipServicer_to_server(_Control(chip, router, token), self._server)
-        self._port = self._server.add_insecure_port(f"{channels.LOOPBACK}:0")
+        port = self._server.add_insecure_port(channels.join_address(host, 0))
+        self._address = channels.join_address(host, port)
         self._server.start()
 
     def address(self) -> str:
-        return f"{channels.LOOPBACK}:{self._port}"
+        return self._address
 
 
 class _Control(chip_pb2_grpc.ChipServicer):
@@ -73,7 +76,7 @@ class _Control(chip_pb2_grpc.ChipServicer):
         self._free(command)
         match command.WhichOneof("kind"):
             case "connect":
-                self._router.connect(command.connect.neighbours)
+                self._connect(command.connect)
                 outbox.put([Reply(id=command.id)])
             case "write":
                 if self._write(command.write):
@@ -88,6 +91,14 @@ class _Control(chip_pb2_grpc.ChipServicer):
                 self._devices[command.abort.device].mailbox.close(command.abort.run)
             case "probe":
                 outbox.put([Reply(id=command.id, status=self._status())])
+            case "halt":
+                signal.raise_signal(signal.SIGSTOP if command.halt.freeze else signal.SIGKILL)
+
+    def _connect(self, connect: Command.Connect) -> None:
+        self._router.connect(connect.neighbours)
+        self._router.reroute(Slice.from_json(connect.slice))
+        for link in self._router.links.values() if connect.verify else ():
+            link.verify()
 
     def _free(self, command: Command) -> None:
         # What a failed run never made is freed like anything else.

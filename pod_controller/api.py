@@ -1,90 +1,207 @@
 """The Pod API, which the SDK and the command line call."""
 
+import asyncio
+import contextlib
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from chip_worker import encoding
-from chip_worker.errors import PodError
+from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
-from chip_worker.hbm import Hbm
+from pod_controller import report
 from pod_controller.backend.service import BackendService
-from pod_controller.compiler.process import Compiler
-from pod_controller.report import Recorder
-from pod_controller.runtime import shards
+from pod_controller.faults import Faults
+from pod_controller.jobs.files import JobFiles
+from pod_controller.jobs.job import Job, has_ended
+from pod_controller.jobs.queue import Queue
+from pod_controller.runtime.fleet import Fleet
 from pod_controller.runtime.runtime import Runtime
 from pod_proto import channels, compiler_pb2, pod_pb2, pod_pb2_grpc
+from pod_proto.job_pb2 import JobStatus
+from pod_proto.pod_pb2 import Empty, JobName
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class PodService(pod_pb2_grpc.PodServicer):
-    def __init__(
-        self, runtime: Runtime, backend: BackendService, compiler: Compiler, token: str
-    ) -> None:
+class EstimatingService(pod_pb2_grpc.PodServicer):
+    """What a controller without chips can answer."""
+
+    def __init__(self, runtime: Runtime, backend: BackendService, token: str) -> None:
         self._runtime = runtime
         self._backend = backend
-        self._compiler = compiler
         self._token = token
+
+    @contextlib.asynccontextmanager
+    async def _answering(self, context: Context) -> AsyncIterator[None]:
+        """Around every call: it checks the token, and passes errors on."""
+        if not channels.is_authorized(context.invocation_metadata(), self._token):
+            await context.abort(Code.UNAUTHENTICATED, channels.WRONG_TOKEN)
+        try:
+            yield
+        except Exception as cause:
+            error = PodError.wrap(cause, "to answer a call")
+            await context.abort(error.code, error.message[: channels.LONGEST_ERROR])
 
     async def GetStatus(
         self, request: pod_pb2.StatusRequest, context: Context
     ) -> pod_pb2.PodStatus:
-        await self._authorize(context)
-        chips = await self._runtime.engine.probe()
-        return pod_pb2.PodStatus(chips=chips, sessions_opened=self._backend.sessions_opened)
+        async with self._answering(context):
+            return pod_pb2.PodStatus(
+                chips=await self._runtime.engine.probe(),
+                sessions_opened=self._backend.sessions_opened,
+                slice=self._runtime.engine.pod.to_json(),
+            )
 
     async def GetMemory(
         self, request: pod_pb2.MemoryRequest, context: Context
     ) -> pod_pb2.DeviceMemory:
-        await self._authorize(context)
-        count = self._runtime.pod.devices
-        if not 0 <= request.device < count:
-            message = f"There is no device {request.device}: this pod has 0 to {count - 1}."
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
-        hbm = self._runtime.hbm[request.device]
-        return pod_pb2.DeviceMemory(
-            used_bytes=hbm.used,
-            peak_bytes=hbm.peak,
-            limit_bytes=hbm.capacity,
-            allocations=hbm.allocations,
-            largest_allocation_bytes=hbm.largest_allocation,
-        )
+        async with self._answering(context):
+            if not 0 <= request.device < (count := self._runtime.pod.devices):
+                message = f"There is no device {request.device}: this pod has 0 to {count - 1}."
+                raise PodError(Code.INVALID_ARGUMENT, message)
+            hbm = self._runtime.hbm[request.device]
+            return pod_pb2.DeviceMemory(
+                used_bytes=hbm.used,
+                peak_bytes=hbm.peak,
+                limit_bytes=hbm.capacity,
+                allocations=hbm.allocations,
+                largest_allocation_bytes=hbm.largest_allocation,
+            )
 
     async def GetReport(self, request: pod_pb2.ReportRequest, context: Context) -> pod_pb2.Report:
-        await self._authorize(context)
-        return pod_pb2.Report(json=json.dumps(self._runtime.recorder.to_dict()))
+        async with self._answering(context):
+            await self._runtime.recorder.settle()
+            return pod_pb2.Report(json=json.dumps(self._runtime.recorder.to_dict()))
 
     async def Estimate(
         self, request: compiler_pb2.CompileRequest, context: Context
     ) -> pod_pb2.Report:
-        await self._authorize(context)
-        try:
-            compiled = await self._compiler.compile(request)
-        except PodError as error:
-            await context.abort(error.code, error.message)
-        recorder = _alone(
-            shards.Executable(compiled, request.devices), Slice.from_json(request.slice)
-        )
-        return pod_pb2.Report(json=json.dumps(recorder.to_dict()))
-
-    async def _authorize(self, context: Context) -> None:
-        if not channels.is_authorized(context.invocation_metadata(), self._token):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, channels.WRONG_TOKEN)
+        async with self._answering(context):
+            executable = await self._runtime.load(request)
+            estimate = report.alone(executable, Slice.from_json(request.slice))
+            return pod_pb2.Report(json=json.dumps(estimate))
 
 
-def _alone(executable: shards.Executable, pod: Slice) -> Recorder:
-    """The account of one execution, on devices that hold nothing but its arguments."""
-    compiled, recorder = executable.compiled, Recorder(pod)
-    hbm = Hbm(executable.devices[0], pod.chip.hbm_bytes)
-    for at, port in enumerate(compiled.parameters):
-        value = encoding.decode_type(port.shard)
-        hbm.allocate(shards.resident(value, port.memory_kind, f"argument {at}"))
-    record = recorder.record(executable.fingerprint, compiled)
-    record.note_need(compiled.memory.peak_bytes)
-    record.note_execution()
-    purpose, growth = f"the program {compiled.name}", compiled.memory.peak_bytes - hbm.used
-    if error := hbm.overflow(growth, purpose, executable.temporaries):
-        recorder.note_overflow(purpose, error.message, executable.temporaries)
-    return recorder
+class PodService(EstimatingService):
+    def __init__(
+        self,
+        runtime: Runtime,
+        backend: BackendService,
+        token: str,
+        fleet: Fleet,
+        faults: Faults,
+        queue: Queue,
+    ) -> None:
+        super().__init__(runtime, backend, token)
+        self.is_shutting_down = asyncio.Event()
+        self._fleet = fleet
+        self._faults = faults
+        self._queue = queue
+
+    async def GetStatus(
+        self, request: pod_pb2.StatusRequest, context: Context
+    ) -> pod_pb2.PodStatus:
+        status = await super().GetStatus(request, context)
+        status.replacements.extend(self._fleet.replacements)
+        status.chip_addresses.extend(chip.address for chip in self._fleet.chips)
+        status.waiting_faults.extend(self._faults.waiting)
+        status.state_folder = str(self._queue.store.folder)
+        return status
+
+    async def GetReport(self, request: pod_pb2.ReportRequest, context: Context) -> pod_pb2.Report:
+        if not request.job:
+            return await super().GetReport(request, context)
+        async with self._answering(context):
+            if job := self._queue.jobs.get(request.job):
+                await job.update_report()
+            nothing = report.Recorder(self._runtime.pod).to_dict()
+            return pod_pb2.Report(
+                json=self._queue.record(request.job).report or json.dumps(nothing)
+            )
+
+    async def Submit(
+        self, request_iterator: AsyncIterator[pod_pb2.Submission], context: Context
+    ) -> JobStatus:
+        async with self._answering(context):
+            messages = aiter(request_iterator)
+            first = await anext(messages, pod_pb2.Submission())
+            pieces = (message.data async for message in messages)
+            return await self._queue.submit(first.spec, first.module, pieces)
+
+    async def RunScript(
+        self, request_iterator: AsyncIterator[pod_pb2.ScriptEvent], context: Context
+    ) -> AsyncIterator[JobStatus]:
+        async with self._answering(context):
+            events = aiter(request_iterator)
+            name = (await anext(events, pod_pb2.ScriptEvent())).name
+            exit_event = asyncio.ensure_future(anext(events, None))
+
+            async def work(job: Job) -> None:
+                with self._backend.admitting(job.status.id, job.runtime, job.note):
+                    await asyncio.wait([exit_event])
+                if exit_event.cancelled() or not (event := exit_event.result()):
+                    job.status.cancelling = True  # Its command has gone.
+                elif event.exit_status:
+                    message = f"The script exited with status {event.exit_status}."
+                    raise PodError(Code.ABORTED, message)
+
+            job = self._queue.add_script(name, work)
+            try:
+                while not has_ended(job.status):
+                    changed = job.changed
+                    yield job.status
+                    await changed.wait()
+                yield job.status
+            finally:
+                exit_event.cancel()
+                self._queue.cancel(job)
+
+    async def ListJobs(self, request: Empty, context: Context) -> pod_pb2.JobList:
+        async with self._answering(context):
+            return pod_pb2.JobList(jobs=self._queue.store.statuses())
+
+    async def GetJob(self, request: JobName, context: Context) -> JobStatus:
+        async with self._answering(context):
+            return self._status(request.id)
+
+    def _status(self, job: str) -> JobStatus:
+        status = JobStatus()
+        status.CopyFrom(self._queue.record(job).status)
+        status.checkpoints.extend(map(str, JobFiles(self._queue.store.folder, job).checkpoints()))
+        return status
+
+    async def WatchJob(
+        self, request: pod_pb2.Watch, context: Context
+    ) -> AsyncIterator[pod_pb2.Updates]:
+        async with self._answering(context):
+            async for updates in self._queue.watch(request.id, request.after_step):
+                yield updates
+
+    async def CancelJob(self, request: JobName, context: Context) -> JobStatus:
+        async with self._answering(context):
+            if job := self._queue.jobs.get(request.id):
+                self._queue.cancel(job)
+                while not has_ended(job.status):
+                    await job.changed.wait()
+            return self._status(request.id)
+
+    async def ReadCheckpoint(
+        self, request: JobName, context: Context
+    ) -> AsyncIterator[pod_pb2.Piece]:
+        async with self._answering(context):
+            content = await self._queue.newest_checkpoint(request.id)
+            for start in range(0, len(content), channels.PIECE_BYTES):
+                yield pod_pb2.Piece(data=content[start : start + channels.PIECE_BYTES])
+
+    async def InjectFault(self, request: pod_pb2.Fault, context: Context) -> Empty:
+        async with self._answering(context):
+            await self._faults.inject(request)
+            return Empty()
+
+    async def ShutDown(self, request: Empty, context: Context) -> Empty:
+        async with self._answering(context):
+            self._queue.close()
+            self.is_shutting_down.set()
+            return Empty()

@@ -1,27 +1,36 @@
 """The controller's process: it starts the chips and serves JAX and the Pod API on one port."""
 
 import asyncio
-import json
 import os
+import socket
 import sys
 import threading
 from pathlib import Path
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
-from chip_worker.errors import PodError
+from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from pod_controller import lifetime
-from pod_controller.api import PodService
+from pod_controller.api import EstimatingService, PodService
 from pod_controller.backend.service import BackendService
 from pod_controller.compiler.process import Compiler
 from pod_controller.events import Events
-from pod_controller.runtime import host
+from pod_controller.faults import Faults
+from pod_controller.jobs.queue import Queue
+from pod_controller.jobs.store import Store
 from pod_controller.runtime.chips import Chips
 from pod_controller.runtime.engine import Engine
+from pod_controller.runtime.fleet import Fleet
+from pod_controller.runtime.host import require_room_for_chips
 from pod_controller.runtime.runtime import Runtime
 from pod_controller.runtime.steps import StepLimit
-from pod_proto import channels, ifrt_pb2_grpc, pod_pb2_grpc
+from pod_proto import channels, ifrt_pb2, ifrt_pb2_grpc, pod_pb2, pod_pb2_grpc
+from pod_proto.settings import Settings
+
+_JOIN_SECONDS = 20
 
 _ZEROS = "an estimate computes nothing, so every value that the script reads back is zero"
 
@@ -33,51 +42,111 @@ _SERVER_OPTIONS = (
 )
 
 
-async def start_chips(pod: Slice, folder: Path, token: str, events: Events) -> Chips:
-    from pod_controller.runtime import cluster  # Importing Ray is most of an estimate's start-up.
+class Controller:
+    def __init__(self, folder: Path, events: Events) -> None:
+        self._folder = folder
+        self._events = events
+        self._settings = Settings.read(folder)
+        self.is_estimating = self._settings.estimating
+        self._pod = Slice.from_json(self._settings.slice)
+        self._token = (folder / "token").read_text()
+        self._compiler = Compiler(folder / "compiler.log")
+        _require_free(self._settings.host, self._settings.port)
 
-    host.require_room_for_chips(pod)
-    events.send(progress="starting Ray")
-    addresses = await cluster.start_chips(
-        pod,
-        folder,
-        token,
-        lambda count: events.send(progress=f"starting chips, {count} of {pod.chips} up"),
-    )
-    events.send(progress="linking chips")
-    chips = Chips(pod, addresses, token)
-    await chips.connect_links()
-    return chips
+    async def serve_estimates(self) -> None:
+        events, most_steps = self._events, self._settings.max_steps
+        await self._compiler.start()
+        steps = most_steps and StepLimit(most_steps, lambda: events.send(stop=str(most_steps)))
+        engine = Engine(self._pod, lambda: events.send(note=_ZEROS))
+        runtime = Runtime(engine, self._compiler, steps or None)
+        backend = self._backend(runtime)
+        # gRPC answers the calls about jobs with UNIMPLEMENTED.
+        service = EstimatingService(runtime, backend, self._token)  # type: ignore[abstract]
+        await (await self._open(service, backend)).wait_for_termination()
+
+    async def serve(self) -> None:
+        """Returns when the pod is shut down."""
+        store = Store(Path(self._settings.state_folder or self._folder / "state"))
+        compiler_started = asyncio.create_task(self._compiler.start())
+        await asyncio.sleep(0)  # Lets the compiler's process begin loading while Ray blocks us.
+        fleet = await self._start_chips()
+        await compiler_started
+        runtime, faults = Runtime(Chips(fleet), self._compiler), Faults(fleet)
+        queue, backend = Queue(store, runtime, faults), self._backend(runtime)
+        service = PodService(runtime, backend, self._token, fleet, faults, queue)
+        server = await self._open(service, backend)
+        duties = runtime.engine.supervise(), queue.serve(), service.is_shutting_down.wait()
+        tasks = [asyncio.create_task(duty) for duty in duties]
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            task.result()
+        await server.stop(grace=1)
+
+    def _backend(self, runtime: Runtime) -> BackendService:
+        return BackendService(runtime, self._token, lambda text: self._events.send(warning=text))
+
+    async def _start_chips(self) -> Fleet:
+        # Importing Ray would be most of an estimate's start-up.
+        from pod_controller.runtime import actors, cluster
+
+        pod, events = self._pod, self._events
+        if address := self._settings.ray_address:
+            events.send(progress="joining the Ray cluster")
+            silence = cluster.refusal_to_join(address, f"no answer in {_JOIN_SECONDS} s").message
+            alarm = threading.Timer(_JOIN_SECONDS, events.send, kwargs={"error": silence})
+            alarm.start()
+            cluster.join(address)
+            alarm.cancel()
+            sites = await cluster.reserve(pod)
+        else:
+            require_room_for_chips(pod)
+            events.send(progress="starting Ray")
+            sites = actors.start_local_ray(pod, self._folder)
+        chips = actors.Actors(pod, sites, self._token)
+        addresses = await chips.start(
+            range(pod.chips),
+            lambda count: events.send(progress=f"starting chips, {count} of {pod.chips} up"),
+        )
+        events.send(progress="linking chips")
+        fleet = Fleet(pod, chips, self._token)
+        await fleet.link(addresses)
+        return fleet
+
+    async def _open(self, service: EstimatingService, backend: BackendService) -> grpc.aio.Server:
+        """Only after Ray has started: it forks, which can deadlock once gRPC has its threads."""
+        server, checks = grpc.aio.server(options=_SERVER_OPTIONS), health.aio.HealthServicer()
+        ifrt_pb2_grpc.add_GrpcIfrtServiceServicer_to_server(backend, server)
+        pod_pb2_grpc.add_PodServicer_to_server(service, server)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        files = (pod_pb2.DESCRIPTOR, ifrt_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR)
+        names = [each.full_name for file in files for each in file.services_by_name.values()]
+        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
+        for name in ("", *names):
+            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+        host = self._settings.host
+        port = server.add_insecure_port(channels.join_address(host, self._settings.port))
+        await server.start()
+        self._events.send(address=channels.reachable_address(host, port))
+        return server
 
 
-async def serve(folder: Path, events: Events) -> None:
-    settings = json.loads((folder / "settings.json").read_text())
-    pod, token = Slice.from_json(settings["slice"]), (folder / "token").read_text()
-    compiler = Compiler(folder / "compiler.log")
-    compiler_started = asyncio.create_task(compiler.start())
-    await asyncio.sleep(0)  # Lets the compiler's process begin loading while Ray blocks this loop.
-    if settings["estimating"]:
-        engine = Engine(lambda: events.send(note=_ZEROS))
-    else:
-        engine = await start_chips(pod, folder, token, events)
-    await compiler_started
-
-    most_steps = settings["max_steps"]
-    steps = most_steps and StepLimit(most_steps, lambda: events.send(stop=str(most_steps)))
-    runtime = Runtime(pod, engine, steps or None)
-    backend = BackendService(runtime, compiler, token, events)
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
-    ifrt_pb2_grpc.add_GrpcIfrtServiceServicer_to_server(backend, server)
-    pod_pb2_grpc.add_PodServicer_to_server(PodService(runtime, backend, compiler, token), server)
-    port = server.add_insecure_port(f"{channels.LOOPBACK}:0")
-    await server.start()
-    events.send(address=f"{channels.LOOPBACK}:{port}")
-    await engine.supervise()
+def _require_free(host: str, port: int) -> None:
+    """Better now than after the user has waited for the chips."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except (OSError, TypeError) as error:
+        raise PodError(
+            Code.FAILED_PRECONDITION,
+            f"Cannot listen on {channels.join_address(host, port)}: {error}. "
+            "Choose another host or port.",
+        ) from None
 
 
 async def serve_or_explain(folder: Path, events: Events) -> None:
     try:
-        await serve(folder, events)
+        controller = Controller(folder, events)
+        await (controller.serve_estimates() if controller.is_estimating else controller.serve())
+        os._exit(0)  # The session's leader ends the rest, sooner than Ray would.
     except PodError as error:
         events.send(error=error.message)
         await asyncio.Event().wait()  # The owner ends the pod once it has read why.

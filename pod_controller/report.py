@@ -1,12 +1,17 @@
 """The report: what each program that a pod has seen would cost on the real slice."""
 
+import asyncio
 import collections
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
-from chip_worker.hardware import Slice
-from chip_worker.hbm import Resident
-from pod_proto.compiler_pb2 import Compiled
+from chip_worker import encoding
+from chip_worker.errors import PodError
+from chip_worker.hardware import Faults, Slice
+from chip_worker.hbm import Hbm, Resident
+from pod_controller.runtime import shards
+from pod_proto.compiler_pb2 import Compiled, Part
 
 
 class ProgramRecord:
@@ -17,7 +22,33 @@ class ProgramRecord:
         self._executions = 0
         self._needed_bytes = 0
         self._observed = 0  # Executions whose chips have said what they did,
-        self._counts = [0.0] * len(compiled.parts)  # and how often each part ran in all of those.
+        # and how often each part ran in all of those, under each state of the links.
+        self._counts: collections.Counter[tuple[Faults, int]] = collections.Counter()
+        self._latest: dict[tuple[Faults, int], int] = {}
+        self._timings: dict[Faults, Sequence[Part]] = {}
+        self._awaited: dict[Faults, asyncio.Future[None]] = {}
+
+    def has_timing(self, faults: Faults) -> bool:
+        return faults in self._awaited
+
+    def add_timing(self, faults: Faults, retimed: Awaitable[Compiled]) -> None:
+        async def receive() -> None:
+            with contextlib.suppress(PodError):  # On a partitioned torus, it never runs either.
+                self._timings[faults] = [_copy(part) for part in (await retimed).parts]
+
+        self._awaited[faults] = asyncio.create_task(receive())
+
+    async def settle(self) -> None:
+        """Waits until the cost of every fault is known."""
+        if pending := [each for each in self._awaited.values() if not each.done()]:
+            await asyncio.wait(pending)
+
+    def _part(self, faults: Faults, at: int) -> Part:
+        return self._timings.get(faults, self.compiled.parts)[at]
+
+    @property
+    def latest_seconds(self) -> float:
+        return sum(self._part(*key).seconds * count for key, count in self._latest.items())
 
     def note_need(self, hbm_bytes: int) -> None:
         self._needed_bytes = max(self._needed_bytes, hbm_bytes)
@@ -25,22 +56,20 @@ class ProgramRecord:
     def note_execution(self) -> None:
         self._executions += 1
 
-    def note_what_ran(self, devices: Sequence[Mapping[int, int]]) -> None:
+    def note_what_ran(self, faults: Faults, devices: Sequence[Mapping[int, int]]) -> None:
         """The device that had the most to do sets the time."""
         parts = self.compiled.parts
         slowest = max(devices, key=lambda ran: sum(parts[at].seconds * ran[at] for at in ran))
         self._observed += 1
-        for at, count in {0: 1, **slowest}.items():
-            self._counts[at] += count
+        self._latest = {(faults, at): count for at, count in {0: 1, **slowest}.items() if count}
+        self._counts.update(self._latest)
 
     def to_dict(self, limit: int) -> dict[str, Any]:
         compiled, memory = self.compiled, self.compiled.memory
-        counts = [part.assumed_count for part in compiled.parts]
-        if self._observed:
-            counts = [total / self._observed for total in self._counts]
-        weighted = [
-            (part, count) for part, count in zip(compiled.parts, counts, strict=True) if count
-        ]
+        counts = {key: total / self._observed for key, total in sorted(self._counts.items())} or {
+            ((), at): part.assumed_count for at, part in enumerate(compiled.parts)
+        }
+        weighted = [(self._part(*key), count) for key, count in counts.items() if count]
 
         def total(field: str) -> float:
             return float(sum(getattr(part, field) * count for part, count in weighted))
@@ -49,19 +78,6 @@ class ProgramRecord:
         for part, count in weighted:
             for link in part.links:
                 links[link.chip, link.neighbour] += link.bytes * count
-        collectives = [
-            {
-                "op": each.op,
-                "bytes": each.bytes,
-                "group_size": each.group_size,
-                "count": _whole_if_possible(each.count * count),
-                "seconds": each.seconds * count,
-                "source": each.source,
-            }
-            for part, count in weighted
-            for each in part.collectives
-            if each.count
-        ]
         seconds = total("seconds")
         return {
             "name": compiled.name,
@@ -78,13 +94,30 @@ class ProgramRecord:
             "hbm_limit_bytes": limit,
             "fits": self._needed_bytes <= limit,
             "overflow_bytes": max(0, self._needed_bytes - limit),
-            "collectives": collectives,
+            "collectives": self._collectives(counts),
             "links": [
                 {"chip": chip, "neighbour": neighbour, "bytes": round(size)}
                 for (chip, neighbour), size in sorted(links.items())
             ],
             "assumptions": [] if self._observed else list(compiled.assumptions),
         }
+
+    def _collectives(self, counts: Mapping[tuple[Faults, int], float]) -> list[dict[str, Any]]:
+        found: dict[tuple[int, int], dict[str, Any]] = {}
+        for (faults, at), count in counts.items():
+            for place, each in enumerate(self._part(faults, at).collectives):
+                new = {
+                    name: getattr(each, name) for name in ("op", "bytes", "group_size", "source")
+                }
+                entry = found.setdefault((at, place), new | {"count": 0, "seconds": 0})
+                entry["count"] += each.count * count
+                entry["seconds"] += each.seconds * count
+        return [x | {"count": _whole_if_possible(x["count"])} for x in found.values() if x["count"]]
+
+
+def _copy(part: Part) -> Part:
+    """A view would keep the whole program alive."""
+    return Part.FromString(part.SerializeToString())
 
 
 def _whole_if_possible(number: float) -> float:
@@ -107,8 +140,29 @@ class Recorder:
         finding = {"code": "hbm-overflow", "message": message, "source": source}
         self._overflows.setdefault(purpose, finding)
 
+    async def settle(self) -> None:
+        for record in list(self._records.values()):
+            await record.settle()
+
     def to_dict(self) -> dict[str, Any]:
         programs = [record.to_dict(self._pod.chip.hbm_bytes) for record in self._records.values()]
         programs.sort(key=lambda program: -program["seconds"] * max(program["executions"], 1))
         findings = list(self._overflows.values())
         return {"slice": self._pod.to_dict(), "programs": programs, "findings": findings}
+
+
+def alone(executable: shards.Executable, pod: Slice) -> dict[str, Any]:
+    """The report of one execution, on devices that hold nothing but its arguments."""
+    compiled, recorder = executable.compiled, Recorder(pod)
+    hbm = Hbm(executable.devices[0], pod.chip.hbm_bytes)
+    paths = dict(enumerate(executable.request.step.state_paths))
+    for at, port in enumerate(compiled.parameters):
+        value = encoding.decode_type(port.shard)
+        hbm.allocate(shards.resident(value, port.memory_kind, paths.get(at, f"argument {at}")))
+    record = recorder.record(executable.fingerprint, compiled)
+    record.note_need(compiled.memory.peak_bytes)
+    record.note_execution()
+    purpose, growth = f"the program {compiled.name}", compiled.memory.peak_bytes - hbm.used
+    if error := hbm.overflow(growth, purpose, executable.temporaries):
+        recorder.note_overflow(purpose, error.message, executable.temporaries)
+    return recorder.to_dict()

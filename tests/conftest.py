@@ -24,8 +24,13 @@ def pods():
 
 
 @pytest.fixture
-def pod(pods):
-    return pods("v5e-8+wrap").attach()
+def service(pods):
+    return pods("v5e-8+wrap")
+
+
+@pytest.fixture
+def pod(service):
+    return service.attach()
 
 
 @pytest.fixture(scope="session")
@@ -36,9 +41,14 @@ def small_chip(tmp_path_factory):
 
 
 @pytest.fixture
-def small_pod(pods, small_chip):
+def small_service(pods, small_chip):
     """Four chips without wraparound, of two devices that have 64 MiB of HBM and 256 KiB of VMEM."""
-    return pods("v3-8", chip=small_chip).attach()
+    return pods("v3-8", chip=small_chip)
+
+
+@pytest.fixture
+def small_pod(small_service):
+    return small_service.attach()
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 from chip_worker.hardware.chips import Chip, HardwareError, generations
 from chip_worker.hardware.names import named_slices, parse_slice
-from chip_worker.hardware.torus import Slice
+from chip_worker.hardware.torus import CUT, Faults, Slice
 from chip_worker.hardware.units import format_bytes
 
 __all__ = [
+    "CUT",
     "Chip",
+    "Faults",
     "HardwareError",
     "Slice",
     "format_bytes",

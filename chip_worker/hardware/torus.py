@@ -1,6 +1,7 @@
 """Where a slice's chips and devices are, and how they are wired."""
 
 import dataclasses
+import functools
 import json
 import math
 from typing import Any, TypeVar
@@ -9,6 +10,10 @@ from chip_worker.hardware.chips import Chip
 
 # Geometry works alike on one index and on a NumPy array of them.
 Index = TypeVar("Index", int, Any)
+
+# Links as (lower chip, higher chip, how many times slower), in order. A cut one has CUT.
+Faults = tuple[tuple[int, int, float], ...]
+CUT = math.inf
 
 
 def _digits(index: Index, bases: tuple[int, ...]) -> tuple[Index, ...]:
@@ -28,6 +33,7 @@ class Slice:
     topology: tuple[int, ...]
     wraparound: tuple[bool, ...]
     num_slices: int = 1
+    faults: Faults = ()
 
     @property
     def chips(self) -> int:
@@ -65,8 +71,44 @@ class Slice:
                     found.add(self.moved(chip, axis, step % length))
         return sorted(found - {chip})
 
-    def next_hop(self, chip: int, target: int) -> int:
-        """The neighbour on the shortest path: along x, then y, then z, then between slices."""
+    def slowness(self, chip: int, neighbour: int) -> float:
+        ends = sorted((chip, neighbour))
+        return next((factor for *link, factor in self.faults if link == ends), 1)
+
+    def with_fault(self, chip: int, neighbour: int, factor: float) -> "Slice":
+        """A factor of 1 makes the link sound again."""
+        low, high = sorted((chip, neighbour))
+        faults = [fault for fault in self.faults if fault[:2] != (low, high)]
+        faults += [(low, high, factor)] * (factor != 1)
+        return dataclasses.replace(self, faults=tuple(sorted(faults)))
+
+    def repaired(self) -> "Slice":
+        return dataclasses.replace(self, faults=())
+
+    @property
+    def has_cuts(self) -> bool:
+        return any(factor == CUT for *_, factor in self.faults)
+
+    def distances(self, target: int) -> dict[int, int]:
+        """The hops to `target` from each chip that can reach it."""
+        return _distances(self, target)
+
+    def next_hop(self, chip: int, target: int) -> int | None:
+        """The neighbour on a shortest path that avoids cut links, if there is such a path."""
+        usual = self._usual_hop(chip, target)
+        if not self.has_cuts:
+            return usual
+        distances = self.distances(target)
+        if chip not in distances:
+            return None
+        return next(
+            other
+            for other in (usual, *self.neighbours(chip))
+            if self.slowness(chip, other) != CUT and distances[other] < distances[chip]
+        )
+
+    def _usual_hop(self, chip: int, target: int) -> int:
+        """Along x, then y, then z, then between slices."""
         here, there = self.chip_position(chip), self.chip_position(target)
         for axis, length in enumerate(self.topology):
             if here[axis] != there[axis]:
@@ -119,4 +161,16 @@ class Slice:
             tuple(fields["topology"]),
             tuple(fields["wraparound"]),
             fields["num_slices"],
+            tuple(map(tuple, fields["faults"])),
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _distances(pod: Slice, target: int) -> dict[int, int]:
+    distances, frontier = {target: 0}, [target]
+    for chip in frontier:
+        for other in pod.neighbours(chip):
+            if other not in distances and pod.slowness(chip, other) != CUT:
+                distances[other] = distances[chip] + 1
+                frontier.append(other)
+    return distances

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 
 import grpc
 
+from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.network.mailbox import Label, Mailbox, Payload
 from pod_proto import channels, chip_pb2
@@ -21,7 +22,7 @@ SERVICE, METHOD = "podsim.Link", "Carry"
 # A label, then the piece's size, its offset, and the size of the whole message.
 _HEADER = struct.Struct("<qiqiiiqqq")
 _ALIGNMENT = 8  # Of frames, so that NumPy can use a payload where it lies.
-_CONNECT_SECONDS = 30
+_CONNECT_SECONDS = 15
 
 Frame = tuple[Payload, Payload]
 
@@ -30,29 +31,46 @@ class Link:
     """The sending end. Sending never blocks, so two chips that both send first cannot deadlock."""
 
     def __init__(self, neighbour: int, address: str, token: str) -> None:
+        self.address = address
         self._status = chip_pb2.LinkStatus(neighbour=neighbour)
-        self._frames: queue.SimpleQueue[Frame] = queue.SimpleQueue()
+        self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
         self._channel = grpc.insecure_channel(address, channels.OPTIONS)
-        grpc.channel_ready_future(self._channel).result(_CONNECT_SECONDS)
         carry: grpc.StreamUnaryMultiCallable[bytes, bytes]
         carry = self._channel.stream_unary(f"/{SERVICE}/{METHOD}")
-        self._call = carry.future(self._drain(), metadata=channels.credentials(token))
+        metadata = channels.credentials(token)
+        self._call = carry.future(self._drain(), metadata=metadata, wait_for_ready=True)
+
+    def verify(self) -> None:
+        try:
+            grpc.channel_ready_future(self._channel).result(_CONNECT_SECONDS)
+        except grpc.FutureTimeoutError:
+            raise PodError(
+                Code.UNAVAILABLE,
+                f"Chip {self._status.neighbour} at {self.address} did not answer its neighbour in "
+                f"{_CONNECT_SECONDS} s. Nodes must be able to reach each other on any TCP port.",
+            ) from None
 
     def send(self, header: Payload, piece: Payload) -> None:
         self._frames.put((header, piece))
+
+    def close(self) -> None:
+        self._frames.put(None)
+        self._channel.close()
 
     def status(self) -> chip_pb2.LinkStatus:
         return self._status
 
     def _drain(self) -> Iterator[bytes]:
-        while True:
-            yield self._next_message()
+        yield from iter(self._next_message, b"")
 
     def _next_message(self) -> bytes:
+        """It is empty once the link is closed."""
         parts: list[Payload] = []
         size = 0
         while not parts or (size < channels.PIECE_BYTES and not self._frames.empty()):
-            header, piece = self._frames.get()
+            if (frame := self._frames.get()) is None:
+                return b""
+            header, piece = frame
             parts += header, piece, bytes(-len(piece) % _ALIGNMENT)
             size += len(piece)
             self._status.frames_sent += 1
@@ -68,11 +86,20 @@ class Router:
         self.bytes_received = 0
         self._token = token
         self._counting = threading.Lock()
-        self._next_hop = functools.cache(lambda device: pod.next_hop(chip, pod.chip_of(device)))
+        self._chip = chip
+        self.reroute(pod)
+
+    def reroute(self, pod: Slice) -> None:
+        """Frames under way still arrive, and their labels make the order irrelevant."""
+        self._next_hop = functools.cache(lambda to: pod.next_hop(self._chip, pod.chip_of(to)))
 
     def connect(self, addresses: Mapping[int, str]) -> None:
         for neighbour, address in addresses.items():
-            self.links[neighbour] = Link(neighbour, address, self._token)
+            old = self.links.get(neighbour)
+            if not old or old.address != address:
+                self.links[neighbour] = Link(neighbour, address, self._token)
+                if old:
+                    old.close()
 
     def send(self, label: Label, payload: Payload) -> None:
         """The payload is not copied, so it must never change afterwards."""
@@ -80,10 +107,14 @@ class Router:
         if label.receiver in self.mailboxes:
             self.mailboxes[label.receiver].deliver(label, payload, 0, total)
             return
-        link = self.links[self._next_hop(label.receiver)]
         for offset in range(0, max(total, 1), channels.PIECE_BYTES):
             piece = payload[offset : offset + channels.PIECE_BYTES]
-            link.send(_HEADER.pack(*label, len(piece), offset, total), piece)
+            self._forward(label, _HEADER.pack(*label, len(piece), offset, total), piece)
+
+    def _forward(self, label: Label, header: Payload, piece: Payload) -> None:
+        """With no way on, the frame belongs to a run that the controller has aborted."""
+        if (neighbour := self._next_hop(label.receiver)) in self.links:
+            self.links[neighbour].send(header, piece)
 
     def handler(self) -> grpc.GenericRpcHandler:
         carry: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_unary_rpc_method_handler(
@@ -109,5 +140,5 @@ class Router:
         if label.receiver in self.mailboxes:
             self.mailboxes[label.receiver].deliver(label, piece, offset, total)
         else:
-            self.links[self._next_hop(label.receiver)].send(frame[: _HEADER.size], piece)
+            self._forward(label, frame[: _HEADER.size], piece)
         return _HEADER.size + len(piece) + -len(piece) % _ALIGNMENT

@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from podsim._errors import PodsimError
     from podsim._estimate import estimate
-    from podsim._pod import Pod, launch
+    from podsim._job import Job
+    from podsim._pod import Pod, connect, launch
     from podsim._report import Report
 
-__all__ = ["Pod", "PodsimError", "Report", "estimate", "launch"]
+__all__ = ["Job", "Pod", "PodsimError", "Report", "connect", "estimate", "launch"]
 
 _MODULES = {
+    "Job": "_job",
     "Pod": "_pod",
     "PodsimError": "_errors",
     "Report": "_report",
+    "connect": "_pod",
     "estimate": "_estimate",
     "launch": "_pod",
 }

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import backend
 
-from podsim import _environment, _folders, _jax_patches
+from podsim import _environment, _folders, _jax_patches, _plugin
 from podsim._client import Client
 from podsim._errors import PodsimError
 
@@ -27,7 +27,7 @@ _attached: _Attachment | None = None
 def register_unless_attached(address: str) -> None:
     """For the plugin, which JAX calls just before it first starts its backends."""
     if not _attached:
-        _environment.prepare()
+        _environment.prepare(address)
         _register(lambda: Client(address, _folders.find_token(address)))
 
 
@@ -37,7 +37,7 @@ def attach(client: Client) -> None:
         return
     earlier = _attached.earlier_platforms if _attached else jax.config.values["jax_platforms"]
     _attached = _Attachment(client, earlier)
-    _environment.prepare()
+    _environment.prepare(client.address)
     with _jax_patches.disconnecting():
         backend.clear_backends()
     _register(lambda: client)
@@ -70,7 +70,10 @@ def _register(find_client: Callable[[], Client]) -> None:
         _jax_patches.install(client)
         options = backend.ifrt_proxy.ClientConnectionOptions()
         options.connection_timeout_in_seconds = _CONNECT_SECONDS
-        options.initialization_data = {"token": client.token.encode()}
+        options.initialization_data = {
+            "token": client.token.encode(),
+            "job": _plugin.job_at(client.address).encode(),
+        }
         return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)
 
     backend.register_backend_factory("tpu", connect, priority=500, fail_quietly=False)

@@ -1,54 +1,94 @@
 """Calls to a controller's Pod API."""
 
+import contextlib
 import json
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
 
 from pod_proto import channels, compiler_pb2, pod_pb2, pod_pb2_grpc
-from podsim._errors import PodsimError
+from podsim import _folders
+from podsim._errors import PodsimError, Unreachable
 from podsim._report import Report
 
 _DEADLINE_SECONDS = 30
+
+_OPTIONS = (
+    *channels.OPTIONS,
+    ("grpc.max_reconnect_backoff_ms", 1000),  # So that a pod that comes back is soon noticed.
+    ("grpc.keepalive_time_ms", 30_000),  # Or a watcher would wait for ever on a host that has gone.
+)
 
 Reply = TypeVar("Reply")
 
 
 class Client:
-    def __init__(self, address: str, token: str) -> None:
+    def __init__(self, address: str, token: str, *, may_return: bool = False) -> None:
+        """A pod `may_return` if somebody else runs it, and could start it again."""
         self.address = address
         self.token = token
-        self._channel = grpc.insecure_channel(address, channels.OPTIONS)
-        self._stub = pod_pb2_grpc.PodStub(self._channel)
+        self.may_return = may_return
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._is_closed = False
+        self.stub = pod_pb2_grpc.PodStub(self._channel)
 
     def status(self) -> pod_pb2.PodStatus:
-        return self._call(self._stub.GetStatus, pod_pb2.StatusRequest())
+        return self.call(self.stub.GetStatus, pod_pb2.StatusRequest())
 
     def memory(self, device: int) -> pod_pb2.DeviceMemory:
-        return self._call(self._stub.GetMemory, pod_pb2.MemoryRequest(device=device))
+        return self.call(self.stub.GetMemory, pod_pb2.MemoryRequest(device=device))
 
-    def report(self) -> Report:
-        reply = self._call(self._stub.GetReport, pod_pb2.ReportRequest())
+    def report(self, job: str = "") -> Report:
+        # It may have to wait for the compiler, which has its own deadline and says more then.
+        reply = self.call(self.stub.GetReport, pod_pb2.ReportRequest(job=job), None)
         return Report._from_dict(json.loads(reply.json))
 
     def estimate(self, request: compiler_pb2.CompileRequest) -> Report:
-        # The controller has its own deadline for compiling, and says more when that passes.
-        reply = self._call(self._stub.Estimate, request, 60 * _DEADLINE_SECONDS)
-        return Report._from_dict(json.loads(reply.json))
+        return Report._from_dict(json.loads(self.call(self.stub.Estimate, request, None).json))
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()
 
-    def _call(
-        self, method: Callable[..., Reply], request: Any, seconds: float = _DEADLINE_SECONDS
+    def call(
+        self, method: Callable[..., Reply], request: Any, seconds: float | None = _DEADLINE_SECONDS
     ) -> Reply:
+        with self._explaining():
+            return method(request, metadata=channels.credentials(self.token), timeout=seconds)
+
+    def stream(self, method: Callable[..., Iterator[Reply]], request: Any) -> Iterator[Reply]:
+        with self._explaining():
+            replies: Any = method(request, metadata=channels.credentials(self.token))
+            try:
+                yield from replies
+            finally:
+                replies.cancel()
+
+    def wait_for_return(self, seconds: float) -> bool:
+        """Whether a pod answers at this address again. It has a new token then."""
+        deadline = time.monotonic() + seconds
+        while not self._is_closed and time.monotonic() < deadline:
+            time.sleep(0.5)
+            with contextlib.suppress(PodsimError):
+                self.token = _folders.find_token(self.address)
+                self.memory(0)
+                return True
+        return False
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        closed = PodsimError("This pod has been closed. Use podsim.launch or podsim.connect.")
+        if self._is_closed:
+            raise closed
         try:
-            metadata = channels.credentials(self.token)
-            return method(request, metadata=metadata, timeout=seconds)
+            yield
         except grpc.RpcError as error:
+            if self._is_closed:
+                raise closed from None
             if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 raise PodsimError(error.details()) from None
-            raise PodsimError(
+            raise Unreachable(
                 f"The pod at {self.address} failed a call: {error.details()}"
             ) from None

@@ -11,10 +11,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from rich.console import Console
 
 from chip_worker.hardware import Slice
+from pod_proto.settings import Settings
 from podsim import _folders
 from podsim._errors import PodsimError
 
@@ -27,21 +29,24 @@ def say(message: str) -> None:
     print(f"podsim: {message}".rstrip(), file=sys.stderr, flush=True)
 
 
+def absolute(folder: str | os.PathLike[str] | None) -> str | None:
+    return None if folder is None else str(Path(folder).expanduser().absolute())
+
+
 class Controller:
-    def __init__(
-        self, pod: Slice, *, estimating: bool = False, max_steps: int | None = None
-    ) -> None:
-        """While `estimating`, the controller has no chips, and no progress to show."""
-        self.max_steps = max_steps
+    def __init__(self, settings: Settings, *, detached: bool = False) -> None:
+        """A `detached` pod outlives this process."""
+        pod, estimating = Slice.from_json(settings.slice), settings.estimating
+        self.max_steps = settings.max_steps
         self.on_step_limit: Callable[[], None] = lambda: None
         started = time.monotonic()
         self.folder, self.token = _folders.create()
-        settings = {"slice": pod.to_json(), "estimating": estimating, "max_steps": max_steps}
-        (self.folder / "settings.json").write_text(json.dumps(settings))
+        settings.write(self.folder)
         self._owner = os.getpid()
         self._events: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "pod_controller", str(self.folder), str(self._owner)],
+            stderr=subprocess.DEVNULL if detached else None,  # Or a pipe would never close.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
@@ -51,7 +56,9 @@ class Controller:
         try:
             with contextlib.nullcontext(say) if estimating else _progress(pod.name) as show:
                 self.address = self._wait_until_ready(show)
-            _folders.publish(self.folder, self.address)
+            _folders.publish(self.folder, self.address, self.process.pid)
+            if detached:
+                Settings.detach(self.folder)
         except BaseException:
             self.stop()
             raise

@@ -3,12 +3,10 @@
 import os
 from collections.abc import MutableMapping
 
-from pod_proto import channels
-
 PLATFORMS = "tpu,cpu"  # With the CPU, so that jax.devices("cpu") works as on a TPU's host.
 
 
-def prepare(environment: MutableMapping[str, str] = os.environ) -> None:
+def prepare(address: str, environment: MutableMapping[str, str] = os.environ) -> None:
     environment.pop("JAX_FORCE_TPU_INIT", None)
     environment["TPU_SKIP_MDS_QUERY"] = "1"  # JAX would ask a cloud metadata server.
     environment["IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS"] = "true"  # The other choice is ALTS.
@@ -20,5 +18,5 @@ def prepare(environment: MutableMapping[str, str] = os.environ) -> None:
         environment["TF_CPP_MIN_LOG_LEVEL"] = "2"
     # gRPC would send even loopback traffic to an HTTP proxy.
     unproxied = environment.get("no_grpc_proxy") or environment.get("no_proxy", "")
-    if channels.LOOPBACK not in unproxied.split(","):
-        environment["no_grpc_proxy"] = f"{unproxied},{channels.LOOPBACK}".lstrip(",")
+    if (host := address.rpartition(":")[0].strip("[]")) not in unproxied.split(","):
+        environment["no_grpc_proxy"] = f"{unproxied},{host}".lstrip(",")

@@ -1,40 +1,25 @@
 """`podsim.estimate`: what one function would cost on a slice of any size."""
 
 import atexit
-import dataclasses
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import mesh_utils
 from jax.extend import mlir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from chip_worker.hardware import Slice, parse_slice
-from pod_proto.compiler_pb2 import CompileRequest
+from pod_proto.compiler_pb2 import CompileRequest, MeshAxis
+from pod_proto.settings import Settings
 from podsim._client import Client
 from podsim._controller import Controller
 from podsim._report import Report
 
 _starting = threading.Lock()
 _service: tuple[Controller, Client] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Device:
-    """As much of a device as `mesh_utils` reads."""
-
-    id: int
-    device_kind: str
-    coords: tuple[int, ...]
-    core_on_chip: int
-    slice_index: int
-    platform: str = "tpu"
-    process_index: int = 0
 
 
 def estimate(
@@ -58,7 +43,14 @@ def estimate(
     """
     pod = parse_slice(slice, num_slices, chip)
     module, mesh = lower(function, arguments)
-    return estimate_module(module, pod, _place(mesh, pod))
+    if (size := math.prod(mesh.values())) > pod.devices:
+        raise ValueError(
+            f"The mesh {dict(mesh)} has {size} devices, and {pod.name} has {pod.devices}. "
+            "Use a smaller mesh, a larger slice, or num_slices."
+        )
+    request = request_for(module, pod, [])
+    request.mesh.extend(MeshAxis(name=name, size=size) for name, size in mesh.items())
+    return _client().estimate(request)
 
 
 def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, dict[str, int]]:
@@ -92,50 +84,12 @@ def request_for(module: bytes, pod: Slice, devices: Sequence[int]) -> CompileReq
     )
 
 
-def _place(mesh: Mapping[str, int], pod: Slice) -> list[int]:
-    shape, size = tuple(mesh.values()), math.prod(mesh.values())
-    if size > pod.devices:
-        raise ValueError(
-            f"The mesh {dict(mesh)} has {size} devices, and {pod.name} has {pod.devices}. "
-            "Use a smaller mesh, a larger slice, or num_slices."
-        )
-    if size < pod.devices or size == 1:
-        return list(range(size))  # A part of a slice need not be a torus.
-    core, *position, slice_index = pod.device_position(np.arange(size))
-    coords = np.stack([*position, 0 * core][:3], 1).tolist()
-    devices = [
-        _Device(at, pod.chip.device_kind, tuple(coords[at]), int(core[at]), int(slice_index[at]))
-        for at in range(size)
-    ]
-    try:
-        if pod.num_slices == 1:
-            placed = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-        else:
-            across = _across_slices(mesh, pod.num_slices)
-            within = [side // slices for side, slices in zip(shape, across, strict=True)]
-            placed = mesh_utils.create_hybrid_device_mesh(
-                within, across, devices, allow_split_physical_axes=True
-            )
-    except (AssertionError, NotImplementedError, ValueError):
-        return list(range(size))  # JAX knows only the shapes that Google rents out.
-    return [device.id for device in placed.flat]
-
-
-def _across_slices(mesh: Mapping[str, int], slices: int) -> list[int]:
-    """How many slices each axis spans: first any axes named `dcn...`, then the leading ones."""
-    spans = {}
-    for name in sorted(mesh, key=lambda name: not name.startswith("dcn")):
-        spans[name] = math.gcd(mesh[name], slices)
-        slices //= spans[name]
-    return [spans[name] for name in mesh]
-
-
 def _client() -> Client:
     """One controller without chips serves every estimate of this process."""
     global _service
     with _starting:
         if not _service or _service[0].process.poll() is not None:
-            controller = Controller(parse_slice("v5e-1"), estimating=True)
+            controller = Controller(Settings(parse_slice("v5e-1").to_json(), estimating=True))
             atexit.register(controller.stop)
             _service = controller, Client(controller.address, controller.token)
         return _service[1]

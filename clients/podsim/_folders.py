@@ -6,11 +6,16 @@ import secrets
 import tempfile
 from pathlib import Path
 
+import psutil
+
+from pod_proto import channels
+from pod_proto.settings import Settings
 from podsim._errors import PodsimError
 
 TOKEN_VARIABLE = "PODSIM_TOKEN"
 
 _PREFIX = "podsim-"
+_CLOCK_SLACK_SECONDS = 3600  # A process's start time moves when the clock is set.
 
 # Ray puts Unix sockets deep inside, and their paths have a limit of about 100 bytes.
 _LONGEST_PARENT = 21
@@ -34,18 +39,57 @@ def create() -> tuple[Path, str]:
     return folder, token
 
 
-def publish(folder: Path, address: str) -> None:
+def publish(folder: Path, address: str, process: int) -> None:
+    """Lets the user's other processes find the pod."""
+    (folder / "process").write_text(f"{process} {psutil.Process(process).create_time()}")
     (folder / "address").write_text(address)
 
 
-def find_token(address: str) -> str:
-    if token := os.environ.get(TOKEN_VARIABLE):
-        return token
+def running_pods() -> dict[str, Path]:
+    """This user's, by address."""
+    found = {}
     for folder in (folder for parent in _parents() for folder in parent.glob(f"{_PREFIX}*")):
-        with contextlib.suppress(OSError):  # Another user's, or one that is starting or ending.
-            if folder.stat().st_uid == os.getuid() and (folder / "address").read_text() == address:
-                return (folder / "token").read_text()
+        # It may be another user's, be starting or ending, or be left from before a power cut.
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            if folder.stat().st_uid == os.getuid() and leader(folder):
+                found[(folder / "address").read_text()] = folder
+    return found
+
+
+def leader(folder: Path) -> psutil.Process | None:
+    """The process that ends last of a pod's, unless its number has gone to another."""
+    number, started = (folder / "process").read_text().split()
+    process = psutil.Process(int(number))
+    return process if abs(process.create_time() - float(started)) < _CLOCK_SLACK_SECONDS else None
+
+
+def folder_of(address: str) -> Path | None:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal():
+        raise PodsimError(f"An address is HOST:PORT, as in 127.0.0.1:8470, and not {address!r}.")
+    pods = running_pods()
+    return pods.get(address) or pods.get(channels.reachable_address(host.strip("[]"), int(port)))
+
+
+def only_pod() -> str:
+    pods = [address for address, at in running_pods().items() if not Settings.read(at).estimating]
+    if len(pods) == 1:
+        return pods[0]
+    if pods:
+        raise PodsimError(
+            f"You have {len(pods)} pods running. Give one address: {', '.join(pods)}."
+        )
+    raise PodsimError("You have no pod running on this machine. Start one with `podsim up`.")
+
+
+def find_token(address: str) -> str:
+    folder = folder_of(address)
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        return token
+    with contextlib.suppress(OSError):
+        if folder:
+            return (folder / "token").read_text()
     raise PodsimError(
-        f"You have no pod at {address} on this machine. If another user started it, "
-        f"set {TOKEN_VARIABLE} to its token."
+        f"You have no pod at {address} on this machine. If it is on another, or another user "
+        f"started it, set {TOKEN_VARIABLE} to its token."
     )

@@ -3,7 +3,14 @@
 import os
 
 ADDRESS_VARIABLE = "PODSIM_ADDRESS"
+JOB_VARIABLE = "PODSIM_JOB"
 SYNCHRONOUS_VARIABLE = "PODSIM_SYNCHRONOUS"
+
+
+def job_at(address: str) -> str:
+    """The job that this process is the script of, if it is one on the pod at `address`."""
+    port = os.environ.get(ADDRESS_VARIABLE, "").rpartition(":")[2]
+    return os.environ.get(JOB_VARIABLE, "") if port == address.rpartition(":")[2] else ""
 
 
 def initialize() -> None:

@@ -65,12 +65,40 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True)
+class ShardedArray:
+    path: str
+    dtype: str
+    shape: list[int]
+    spec: list[list[str]]  # The mesh axes that split each dimension.
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    mesh: dict[str, int]
+    chosen: bool
+    verdict: str
+    seconds: float | None  # These three are None if it could not be compiled.
+    peak_hbm_bytes: int | None
+    fits: bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharding:
+    strategy: str
+    mesh: dict[str, int]
+    arrays: list[ShardedArray]
+    candidates: list[Candidate]
+    notes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
     """What programs would cost on a real slice. All times are modelled. Print it for a summary."""
 
     slice: SliceDescription
     programs: list[Program]
     findings: list[Finding]
+    sharding: Sharding | None = None  # Of a training job.
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -91,4 +119,8 @@ class Report:
             for program in fields["programs"]
         ]
         findings = [Finding(**each) for each in fields["findings"]]
-        return cls(SliceDescription(**fields["slice"]), programs, findings)
+        if sharding := fields.get("sharding"):
+            arrays = [ShardedArray(**each) for each in sharding["arrays"]]
+            candidates = [Candidate(**each) for each in sharding["candidates"]]
+            sharding = Sharding(**sharding | {"arrays": arrays, "candidates": candidates})
+        return cls(SliceDescription(**fields["slice"]), programs, findings, sharding)

@@ -4,12 +4,19 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import queue
+import shlex
 import signal
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
+from pod_proto.job_pb2 import JobStatus
+from pod_proto.pod_pb2 import ScriptEvent
 from podsim import _environment, _folders, _plugin
+from podsim._client import Client
 from podsim._controller import Controller, say
 from podsim._errors import PodsimError
 
@@ -38,17 +45,69 @@ def _check_exists(target: str, is_module: bool) -> None:
 
 def run(arguments: list[str], controller: Controller) -> int:
     """Runs `python ARGUMENTS` and returns its exit status, as a shell would give it."""
-    listening, telling = os.pipe()  # See `_startup.sitecustomize`.
-    environment = _script_environment(controller.address) | {"PODSIM_COMMAND_PIPE": str(listening)}
-
-    if controller.max_steps:
-        environment[_plugin.SYNCHRONOUS_VARIABLE] = "1"
+    settings = {_plugin.SYNCHRONOUS_VARIABLE: "1"} if controller.max_steps else {}
+    settings[_folders.TOKEN_VARIABLE] = ""  # It would be some other pod's.
+    script, telling = _start(arguments, controller.address, settings)
 
     def stop() -> None:
         os.write(telling, b".")
 
     controller.on_step_limit = stop
-    script = subprocess.Popen([sys.executable, *arguments], env=environment, pass_fds=[listening])
+    return _wait(script)
+
+
+def run_in_turn(arguments: list[str], client: Client) -> tuple[int, str]:
+    """The same as a job on a pod that others use too. It also returns the job's id."""
+    events: queue.SimpleQueue[ScriptEvent | None] = queue.SimpleQueue()
+    name = shlex.join(arguments[arguments[0] == "--" :])
+    events.put(ScriptEvent(name=name.encode(errors="backslashreplace").decode()))
+    statuses = client.stream(client.stub.RunScript, iter(events.get, None))
+    try:
+        status = next(statuses)
+        if status.state == "queued":
+            say(f"job {status.id} waits for its turn on {status.slice}")
+        while status.state == "queued":
+            status = next(statuses)
+        if status.state != "running":
+            raise PodsimError(f"Job {status.id} was cancelled before its turn.")
+        script, _ = _start(arguments, client.address, {_plugin.JOB_VARIABLE: status.id})
+        follower = threading.Thread(target=_follow, args=(statuses, script), daemon=True)
+        follower.start()
+        exit_status = _wait(script)
+        events.put(ScriptEvent(exit_status=exit_status))
+        follower.join()
+        return exit_status, status.id
+    finally:
+        events.put(None)
+
+
+def _follow(statuses: Iterator[JobStatus], script: subprocess.Popen[bytes]) -> None:
+    """Relays the pod's warnings, and ends the script if its job is cancelled."""
+    said: set[str] = set()
+    with contextlib.suppress(PodsimError):  # The script learns of a lost pod from JAX.
+        for status in statuses:
+            lines = [f"warning: {note}" for note in status.notes]
+            lines += [f"job {status.id} has been cancelled"] * status.cancelling
+            for line in (line for line in lines if line not in said):
+                say(line)
+            said.update(lines)
+            if status.cancelling:
+                script.terminate()
+            elif status.state == "cancelled":
+                script.kill()
+
+
+def _start(
+    arguments: list[str], address: str, settings: dict[str, str]
+) -> tuple[subprocess.Popen[bytes], int]:
+    """Also returns the pipe that stops the script: see `_startup.sitecustomize`."""
+    listening, telling = os.pipe()
+    environment = _script_environment(address) | settings | {"PODSIM_COMMAND_PIPE": str(listening)}
+    command = [sys.executable, *arguments]
+    return subprocess.Popen(command, env=environment, pass_fds=[listening]), telling
+
+
+def _wait(script: subprocess.Popen[bytes]) -> int:
     # The pod must outlive the script, which may want to save a checkpoint when it is told to stop.
     signal.signal(signal.SIGTERM, lambda number, _: script.send_signal(number))
     try:
@@ -85,8 +144,8 @@ def _is_in_foreground() -> bool:
 
 def _script_environment(address: str) -> dict[str, str]:
     environment = dict(os.environ)
-    _environment.prepare(environment)
-    environment.pop(_folders.TOKEN_VARIABLE, None)  # It would be some other pod's.
+    _environment.prepare(address, environment)
+    environment.pop(_plugin.JOB_VARIABLE, None)
     paths = [str(Path(__file__).parent / "_startup"), environment.get("PYTHONPATH", "")]
     return environment | {
         "JAX_PLATFORMS": _environment.PLATFORMS,

@@ -1,15 +1,17 @@
 """A report as a few lines of text."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from chip_worker.hardware import format_bytes
 
 if TYPE_CHECKING:
-    from podsim._report import Program, Report
+    from podsim._report import Program, Report, Sharding
 
 _SHOWN = 5
+_SHOWN_ARRAYS = 12
 
 # A program with less of the time than this is mostly one of JAX's eager ops.
 _LEAST_SHARE = 0.05
@@ -29,7 +31,29 @@ def summarize(report: "Report") -> str:
         lines += ["", f"{others} smaller program{'s' * (others > 1)} not shown."]
     for finding in report.findings[:2]:  # What follows one overflow mostly repeats it.
         lines += ["", f"{finding.code}: {finding.message}"]
+    if report.sharding:
+        lines += ["", *_describe_sharding(report.sharding)]
     return "\n".join(lines)
+
+
+def _describe_sharding(sharding: "Sharding") -> Iterator[str]:
+    yield f"sharding ({sharding.strategy})"
+    for each in sharding.candidates:
+        mesh = ", ".join(f"{name}={size}" for name, size in each.mesh.items() if size > 1)
+        figures = ""
+        if each.seconds is not None and each.peak_hbm_bytes is not None:
+            figures = f"{_time(each.seconds)} (modelled), {format_bytes(each.peak_hbm_bytes)}: "
+        yield f"  mesh     {mesh or 'one device':<18} {figures}{each.verdict}"
+    largest = sorted(sharding.arrays, key=lambda array: -math.prod(array.shape))
+    for array in largest[:_SHOWN_ARRAYS]:
+        sides = (
+            f"{side}/{'*'.join(axes)}" if axes else str(side)
+            for side, axes in zip(array.shape, array.spec, strict=True)
+        )
+        yield f"  array    {array.path}  {array.dtype}[{', '.join(sides)}]"
+    if hidden := len(largest[_SHOWN_ARRAYS:]):
+        yield f"           and {hidden} no larger"
+    yield from (f"  note     {note}" for note in sharding.notes)
 
 
 def _total_seconds(program: "Program") -> float:

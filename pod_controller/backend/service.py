@@ -1,8 +1,10 @@
 """The gRPC service: it opens sessions, and carries their bytes to and from the client."""
 
 import asyncio
+import contextlib
+import dataclasses
 import hmac
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import grpc
@@ -10,8 +12,6 @@ import grpc
 from chip_worker.errors import Code, PodError
 from pod_controller.backend import messages
 from pod_controller.backend.session import Session
-from pod_controller.compiler.process import Compiler
-from pod_controller.events import Events
 from pod_controller.runtime.runtime import Runtime
 from pod_proto import channels, ifrt_pb2, ifrt_pb2_grpc
 
@@ -22,14 +22,31 @@ _STORE_HEADER = "ifrt-proxy-grpc-host-buffer-store-metadata-bin"
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+@dataclasses.dataclass
+class _Tenant:
+    """A script that has its turn, or else all clients that take none."""
+
+    runtime: Runtime
+    warn: Callable[[str], None]
+    endings: set[Callable[[], None]] = dataclasses.field(default_factory=set)  # One a session.
+
+
 class BackendService(ifrt_pb2_grpc.GrpcIfrtServiceServicer):
-    def __init__(self, runtime: Runtime, compiler: Compiler, token: str, events: Events) -> None:
+    def __init__(self, runtime: Runtime, token: str, warn: Callable[[str], None]) -> None:
         self.sessions_opened = 0
-        self._runtime = runtime
-        self._compiler = compiler
         self._token = token
-        self._events = events
+        self._tenants = {"": _Tenant(runtime, warn)}
         self._sessions: dict[int, Session] = {}
+
+    @contextlib.contextmanager
+    def admitting(self, job: str, runtime: Runtime, warn: Callable[[str], None]) -> Iterator[None]:
+        """Sessions that name `job` are served within this block, and closed after it."""
+        self._tenants[job] = _Tenant(runtime, warn)
+        try:
+            yield
+        finally:
+            for end in list(self._tenants.pop(job).endings):
+                end()
 
     async def GetVersion(
         self, request: ifrt_pb2.VersionRange, context: Context
@@ -49,16 +66,16 @@ class BackendService(ifrt_pb2_grpc.GrpcIfrtServiceServicer):
         self, request_iterator: AsyncIterator[ifrt_pb2.Request], context: Context
     ) -> AsyncIterator[ifrt_pb2.Response]:
         header = ifrt_pb2.SessionHeader.FromString(_header(context, _SESSION_HEADER))
-        if not hmac.compare_digest(header.attributes.entries["token"].text, self._token.encode()):
+        try:
+            tenant = self._tenant(header.attributes)
+        except PodError as error:
             # The client shows an error in a reply, but loses the text of an aborted stream.
             async for request in request_iterator:
-                yield messages.failure(
-                    request, PodError(Code.UNAUTHENTICATED, channels.WRONG_TOKEN)
-                )
+                yield messages.failure(request, error)
             return
 
         responses: asyncio.Queue[ifrt_pb2.Response | None] = asyncio.Queue()
-        session = Session(self._runtime, self._compiler, self._events, responses.put_nowait)
+        session = Session(tenant.runtime, tenant.warn, responses.put_nowait)
         self._sessions[session.id] = session
         self.sessions_opened += 1
 
@@ -69,13 +86,27 @@ class BackendService(ifrt_pb2_grpc.GrpcIfrtServiceServicer):
             finally:
                 responses.put_nowait(None)
 
+        def end() -> None:
+            listener.cancel()
+            tenant.endings.discard(end)
+            if self._sessions.pop(session.id, None):
+                session.close()
+
         listener = asyncio.create_task(listen())
+        tenant.endings.add(end)
         try:
             while (response := await responses.get()) is not None:
                 yield response
         finally:
-            listener.cancel()
-            self._sessions.pop(session.id).close()
+            end()
+
+    def _tenant(self, attributes: ifrt_pb2.Attributes) -> _Tenant:
+        if not hmac.compare_digest(attributes.entries["token"].text, self._token.encode()):
+            raise PodError(Code.UNAUTHENTICATED, channels.WRONG_TOKEN)
+        job = attributes.entries["job"].text.decode(errors="replace")
+        if job not in self._tenants:
+            raise PodError(Code.FAILED_PRECONDITION, f"The turn of job {job} on this pod is over.")
+        return self._tenants[job]
 
     async def HostBufferStore(
         self, request_iterator: AsyncIterator[ifrt_pb2.Bytes], context: Context

@@ -15,8 +15,6 @@ from chip_worker import encoding, hbm
 from chip_worker.errors import Code, PodError
 from pod_controller.backend import messages
 from pod_controller.backend.host_buffers import HostBuffers
-from pod_controller.compiler.process import Compiler
-from pod_controller.events import Events
 from pod_controller.runtime import shards
 from pod_controller.runtime.runtime import Runtime
 from pod_controller.runtime.shards import Executable, Outcome, Shard
@@ -31,15 +29,13 @@ class Session:
     def __init__(
         self,
         runtime: Runtime,
-        compiler: Compiler,
-        events: Events,
+        warn: Callable[[str], None],
         respond: Callable[[Response], None],
     ) -> None:
         self.id = secrets.randbits(64)
         self.buffers = HostBuffers(runtime.engine)
         self._runtime = runtime
-        self._compiler = compiler
-        self._events = events
+        self._warn = warn
         self._respond = respond
         self._arrays: dict[int, Sequence[Shard] | PodError] = {}
         self._executables: dict[int, Executable] = {}
@@ -232,15 +228,14 @@ class Session:
         return ifrt_pb2.Bytes(data=f"{{{order}}}".encode())
 
     async def _on_compile(self, request: Request.Compile) -> Response.Compile:
-        job = messages.compile_request(request, self._runtime.pod)
-        compiled = await self._compiler.compile(job)
+        executable = await self._runtime.load(messages.compile_request(request, self._runtime.pod))
         if request.host_callbacks:  # The client cannot run them, whatever the server does.
             raise PodError(Code.UNIMPLEMENTED, "podsim does not support host callbacks.")
-        for warning in compiled.warnings:
-            self._events.send(warning=warning)
+        for warning in executable.compiled.warnings:
+            self._warn(warning)
         handle = next(self._handles)
-        self._executables[handle] = Executable(compiled, job.devices)
-        return messages.describe_executable(self._executables[handle], handle)
+        self._executables[handle] = executable
+        return messages.describe_executable(executable, handle)
 
     def _on_metadata(self, request: Handle) -> Response.Metadata:
         return messages.metadata(self._executables[request.handle])

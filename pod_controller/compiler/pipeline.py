@@ -12,10 +12,10 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
 
 from chip_worker import encoding
-from chip_worker.errors import used_at
+from chip_worker.errors import Code, PodError, used_at
 from chip_worker.hardware import Slice
 from chip_worker.program import Block, Op, Value
-from pod_controller.compiler import memory, passes
+from pod_controller.compiler import memory, meshes, passes
 from pod_controller.compiler import placement as places
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.schedule import Schedule
@@ -36,14 +36,16 @@ class Plan:
 
 def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compiled:
     compiled, imported = read_program(request)
-    network = Network(Slice.from_json(request.slice), np.array(request.devices))
+    pod, devices = Slice.from_json(request.slice), np.array(compiled.devices)
+    # A TPU's compiler knows nothing of faults, so they change the time and never the plan.
+    network = Network(pod.repaired(), devices)
     plan = plan_program(imported, compiled, network)
-    schedule = Schedule(plan.main, plan.placement, network)
+    schedule = Schedule(plan.main, plan.placement, Network(pod, devices) if pod.faults else network)
     compiled.MergeFrom(
         compiler_pb2.Compiled(
             program=encoding.encode(plan.main),
             memory=plan.memory,
-            warnings=_warnings(imported, len(request.devices)),
+            warnings=_warnings(imported, len(devices)),
             parts=schedule.to_proto(),
             assumptions=dict.fromkeys(schedule.assumptions),
         )
@@ -52,11 +54,20 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
 
 
 def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Compiled, Block]:
-    """The program's name and ports, and its ops for one device."""
+    """The program's name, devices and ports, and its ops for one device."""
+    mesh = {axis.name: axis.size for axis in request.mesh}
+    devices = list(request.devices) or meshes.place(mesh, Slice.from_json(request.slice))
     with make_ir_context() as context:
-        whole: Any = stablehlo.deserialize_portable_artifact(context, request.module)
-        parts = partition.partition(offload.protect_transfers(whole, request.module), request)
-        block = importer.import_module(ir.Module.parse(parts.module), len(request.devices))
+        whole, layout = _deserialize(context, request.module), None
+        artifact = request.module
+        if request.HasField("step"):
+            from pod_controller.compiler.sharding import annotate  # SciPy would delay every start.
+
+            layout = annotate.shard_step(whole, request.step, mesh)
+            artifact = whole.operation.get_asm(binary=True, enable_debug_info=True)
+        artifact = offload.protect_transfers(whole, artifact)
+        parts = partition.partition(artifact, len(devices), request)
+        block = importer.import_module(ir.Module.parse(parts.module), len(devices))
         # Partitioning forgets donation and memory kinds, so they come from the program as sent.
         main: Any = ir.SymbolTable(whole.operation)["main"]
         inputs = _ports(
@@ -70,7 +81,21 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
     sources = {value: op.source for op in block.ops for value in op.results}
     for port, value in zip(outputs, block.results, strict=True):
         port.source = sources.get(value) or name
-    return compiler_pb2.Compiled(name=name, parameters=inputs, results=outputs), block
+    compiled = compiler_pb2.Compiled(
+        name=name, parameters=inputs, results=outputs, devices=devices, layout=layout
+    )
+    return compiled, block
+
+
+def _deserialize(context: Any, artifact: bytes) -> Any:
+    try:
+        return stablehlo.deserialize_portable_artifact(context, artifact)
+    except ValueError:
+        raise PodError(
+            Code.INVALID_ARGUMENT,
+            f"The program ({len(artifact)} bytes) is corrupt, or is StableHLO that the pod's JAX "
+            f"{jax.__version__} is too old to read. Export it again with that version.",
+        ) from None
 
 
 def plan_program(imported: Block, ports: compiler_pb2.Compiled, network: Network) -> Plan:

@@ -5,7 +5,6 @@ no other run.
 """
 
 import asyncio
-import collections
 import contextlib
 import itertools
 import time
@@ -15,44 +14,39 @@ from chip_worker import encoding
 from chip_worker.dtypes import Array
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
-from pod_controller.runtime.connection import ChipConnection
+from pod_controller.runtime.connection import ChipConnection, succeed
 from pod_controller.runtime.engine import Engine, Execution
+from pod_controller.runtime.fleet import Fleet
 from pod_controller.runtime.run import Run
 from pod_controller.runtime.shards import Outcome, Shard, first_failure
 from pod_controller.runtime.watchdog import Watchdog
 from pod_proto.chip_pb2 import ChipStatus, Command, Reply
 
 _TICK_SECONDS = 0.5
-_PROBE_SECONDS = 2
 
 
 class Chips(Engine):
     has_data = True
 
-    def __init__(self, pod: Slice, addresses: Sequence[str], token: str) -> None:
-        super().__init__()
-        self.pod = pod
-        self._chips = [
-            ChipConnection(pod.describe_chip(chip), address, token, self._on_loss)
-            for chip, address in enumerate(addresses)
-        ]
+    def __init__(self, fleet: Fleet) -> None:
+        super().__init__(fleet.pod)
+        self.fleet = fleet
+        fleet.on_change = self._fail_broken_runs
         self._run_numbers = itertools.count(1)
         self._runs: set[Run] = set()
         self._last_run: dict[int, Outcome] = {}
 
-    async def connect_links(self) -> None:
-        replies = []
-        for number, chip in enumerate(self._chips):
-            addresses = {other: self._chips[other].address for other in self.pod.neighbours(number)}
-            replies.append(chip.ask(Command(connect=Command.Connect(neighbours=addresses))))
-        await _succeed(replies)
+    @property
+    def pod(self) -> Slice:
+        return self.fleet.pod
 
     async def supervise(self) -> None:
         """Runs for ever: sends what has been freed, and watches runs that take long."""
+        self.spawn(self.fleet.replace_lost_chips())
         watchdogs: dict[Run, Watchdog] = {}
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            for chip in self._chips:
+            for chip in self.fleet.chips:
                 chip.flush()
             late = [run for run in watchdogs if not run.outcome.done()]
             statuses = await self.probe() if late else []
@@ -66,24 +60,20 @@ class Chips(Engine):
             }
 
     async def probe(self) -> list[ChipStatus]:
-        replies = [chip.ask(Command(probe=Command.Probe())) for chip in self._chips]
-        await asyncio.wait(replies, timeout=_PROBE_SECONDS)
-        answers = [reply.result() for reply in replies if reply.done()]
-        return [answer.status for answer in answers if answer.HasField("status")]
+        return await self.fleet.probe()
 
-    def garbage(self, device: int) -> collections.deque[int]:
-        return self._chip_of(device).freed_buffers
+    def home(self, device: int) -> ChipConnection:
+        return self.fleet.chips[self.pod.chip_of(device)]
 
     def write(self, targets: Sequence[Shard], data: Awaitable[Array]) -> None:
         made, purpose = targets[0].made, f"an array of {targets[0].value}"
+        homes = [(self.home(shard.device), shard) for shard in targets]
 
         async def write() -> None:
             try:
                 array = await data
                 async with self._host_ram(array.nbytes * len(targets), purpose):
-                    await _succeed(
-                        [self._chip_of(x.device).write(x.buffer, array) for x in targets]
-                    )
+                    await succeed([home.write(shard.buffer, array) for home, shard in homes])
                 made.set_result(None)
             except Exception as error:
                 made.set_result(PodError.wrap(error, f"to store {purpose}"))
@@ -92,15 +82,16 @@ class Chips(Engine):
 
     async def wait_until_ready(self, shards: Sequence[Shard]) -> None:
         failure = await first_failure(dict.fromkeys(shard.made for shard in shards))
-        for error in (failure, *(self._chip_of(at).loss for at in {x.device for x in shards})):
+        for error in (failure, *(shard.home.loss for shard in shards)):
             if error:
                 raise error.copy()
 
     async def read(self, shard: Shard) -> list[bytes]:
+        home = self.home(shard.device)  # If it is not the shard's own, the next line raises.
         await self.wait_until_ready([shard])
         # The controller holds one copy while the client fills another.
         async with self._host_ram(2 * shard.value.host_bytes, f"reading back {shard.value}"):
-            return await self._chip_of(shard.device).read(shard.buffer)
+            return await home.read(shard.buffer)
 
     def copy(self, owner: object, sources: Sequence[Shard], targets: Sequence[Shard]) -> None:
         def command(number: int, device: int) -> Command:
@@ -123,6 +114,7 @@ class Chips(Engine):
     def execute(self, owner: object, execution: Execution) -> None:
         executable, devices = execution.executable, execution.executable.devices
         places = {device: place for place, device in enumerate(devices)}
+        homes = {device: self.home(device) for device in devices}
 
         def command(number: int, device: int) -> Command:
             execute = Command.Execute(
@@ -132,14 +124,14 @@ class Chips(Engine):
                 arguments=[argument[places[device]].buffer for argument in execution.arguments],
                 results=[result[places[device]].buffer for result in execution.results],
             )
-            if not executable.is_loaded:
+            if homes[device] not in executable.loaded_on:
                 execute.program = executable.compiled.program
                 execute.devices.extend(devices)
-                executable.sent_to.add(self._chip_of(device))
+                executable.sent_to.add(homes[device])
             return Command(execute=execute)
 
         def succeeded(replies: Sequence[Reply]) -> None:
-            executable.is_loaded = True  # Only now is it known that every device has the program.
+            executable.loaded_on.update(homes.values())  # Only now is that known for sure.
             execution.on_counts([reply.parts for reply in replies])
 
         run = self._new_run(owner, devices, execution.outcome)
@@ -153,11 +145,8 @@ class Chips(Engine):
             if run.owner is owner:
                 run.fail(PodError(Code.CANCELLED, "The client that started this run has gone."))
 
-    def _chip_of(self, device: int) -> ChipConnection:
-        return self._chips[self.pod.chip_of(device)]
-
     def _new_run(self, owner: object, devices: Collection[int], outcome: Outcome) -> Run:
-        return Run(owner, {device: self._chip_of(device) for device in devices}, outcome)
+        return Run(owner, {device: self.home(device) for device in devices}, outcome)
 
     def _enqueue(
         self,
@@ -177,7 +166,9 @@ class Chips(Engine):
                 await first_failure(earlier)
                 await self.wait_until_ready(inputs)
                 async with self._host_ram(host_bytes, purpose):
-                    self._refuse_if_cut(run)
+                    while run.uses_links and not self.fleet.is_whole.is_set():
+                        await self.fleet.is_whole.wait()
+                    self._fail_if_broken(run)
                     if not run.outcome.done():
                         number = next(self._run_numbers)
                         await run.perform(number, {at: command(number, at) for at in run.devices})
@@ -188,19 +179,21 @@ class Chips(Engine):
 
         self.spawn(perform())
 
-    def _refuse_if_cut(self, run: Run) -> None:
-        """Any chip may lie on the route between two others."""
-        own = {self._chip_of(device) for device in run.devices}
-        for chip in own if len(own) == 1 else self._chips:
-            if chip.loss:
-                run.fail(chip.loss)
-
-    def _on_loss(self) -> None:
+    def _fail_broken_runs(self, lost: ChipConnection | None) -> None:
         for run in self._runs:
-            self._refuse_if_cut(run)
+            # Any chip may lie on the route between two others.
+            if lost and lost.loss and run.number and run.uses_links:
+                run.fail(lost.loss)
+            self._fail_if_broken(run)
+
+    def _fail_if_broken(self, run: Run) -> None:
+        losses = (chip.loss for chip in run.chips.values())
+        if error := next(filter(None, losses), None) or self.fleet.partition_among(run.devices):
+            run.fail(error)
 
     @contextlib.asynccontextmanager
     async def _host_ram(self, size: int, purpose: str) -> AsyncIterator[None]:
+        size = int(size * self.fleet.share_on_this_host)
         if not self.ram.has_room(size):
             await self.probe()  # It carries what has been freed, which may be enough.
             if not self.ram.has_room(size):
@@ -210,9 +203,3 @@ class Chips(Engine):
             yield
         finally:
             self.ram.promised -= size
-
-
-async def _succeed(replies: Sequence[asyncio.Future[Reply]]) -> None:
-    for reply in [await reply for reply in replies]:
-        if reply.HasField("failure"):
-            raise PodError.from_proto(reply.failure)

@@ -3,12 +3,13 @@
 import asyncio
 import collections
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 import grpc
 
 from chip_worker import dtypes, encoding
 from chip_worker.errors import Code, PodError
+from pod_controller.runtime.shards import Home
 from pod_proto import channels, chip_pb2_grpc
 from pod_proto.chip_pb2 import Command, Reply
 
@@ -22,25 +23,25 @@ _OPTIONS = (
 )
 
 
-class ChipConnection:
-    """Every command gets one reply, which carries a failure if the chip is lost first."""
+class ChipConnection(Home):
+    """Every command gets one reply, which carries a failure if the chip is lost first.
 
-    def __init__(self, name: str, address: str, token: str, on_loss: Callable[[], None]) -> None:
-        self.address = address
-        self.loss: PodError | None = None
-        # These go with the next command. Finalizers add to them, from any thread.
-        self.freed_buffers: collections.deque[int] = collections.deque()
-        self.freed_programs: collections.deque[int] = collections.deque()
+    Commands wait until it is opened, so a chip takes work while it is still being started.
+    """
+
+    def __init__(self, name: str, on_loss: Callable[[], None]) -> None:
+        super().__init__()
+        self.address = ""
         self._name = name
         self._on_loss = on_loss
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._pieces: dict[int, list[bytes]] = {}
         self._outbox: asyncio.Queue[Iterable[Command]] = asyncio.Queue()
-        self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
-        stub = chip_pb2_grpc.ChipStub(self._channel)
-        self._call = stub.Control(self._commands(), metadata=channels.credentials(token))
-        self._reader = asyncio.create_task(self._read_replies())
+
+    def open(self, address: str, token: str) -> None:
+        self.address = address
+        self._reader = asyncio.create_task(self._read_replies(token))
 
     def tell(self, command: Command) -> None:
         """Sends a command that has no reply."""
@@ -91,16 +92,18 @@ class ChipConnection:
         return command_id, reply
 
     async def _commands(self) -> AsyncIterator[Command]:
-        while True:
+        while not self.loss:
             for command in await self._outbox.get():
                 command.freed_buffers.extend(_drain(self.freed_buffers))
                 command.freed_programs.extend(_drain(self.freed_programs))
                 yield command
 
-    async def _read_replies(self) -> None:
+    async def _read_replies(self, token: str) -> None:
         cause = "its process ended"
+        channel = grpc.aio.insecure_channel(self.address, _OPTIONS)
+        control = chip_pb2_grpc.ChipStub(channel).Control
         try:
-            async for reply in self._call:
+            async for reply in control(self._commands(), metadata=channels.credentials(token)):
                 if reply.more:
                     self._pieces.get(reply.id, []).append(reply.data)
                 elif (waiting := self._waiting.pop(reply.id, None)) and not waiting.done():
@@ -108,16 +111,27 @@ class ChipConnection:
         except grpc.aio.AioRpcError as error:
             if "timeout" in str(error.details()).lower():
                 cause = f"it has not answered for {_SILENCE_SECONDS} s, and may be frozen"
+        self.lose(cause)
+        await channel.close()
+
+    def lose(self, cause: str) -> None:
         self.loss = PodError(
             Code.UNAVAILABLE,
-            f"Lost {self._name}: {cause}. The arrays on it are gone. Start a new pod, and resume "
-            "from a checkpoint.",
+            f"Lost {self._name}: {cause}. The arrays on it are gone. The pod starts a new chip in "
+            "its place, so make them again or restore a checkpoint.",
         )
+        self._outbox.put_nowait([])  # Lets `_commands` end.
         self._on_loss()
         for waiting in self._waiting.values():
             if not waiting.done():
                 waiting.set_result(Reply(failure=self.loss.to_proto()))
         self._waiting.clear()
+
+
+async def succeed(replies: Sequence[asyncio.Future[Reply]]) -> None:
+    for reply in [await reply for reply in replies]:
+        if reply.HasField("failure"):
+            raise PodError.from_proto(reply.failure)
 
 
 def _drain(items: collections.deque[int]) -> list[int]:

@@ -1,14 +1,14 @@
 """What holds a pod's data and runs its programs, and the engine of an estimate, which does not."""
 
 import asyncio
-import collections
 import dataclasses
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from chip_worker.dtypes import Array
+from chip_worker.hardware import Slice
 from pod_controller.runtime import host
-from pod_controller.runtime.shards import Executable, Outcome, Shard
+from pod_controller.runtime.shards import Executable, Home, Outcome, Shard
 from pod_proto import channels
 from pod_proto.chip_pb2 import ChipStatus
 
@@ -28,19 +28,24 @@ class Engine:
 
     has_data = False
 
-    def __init__(self, on_first_read: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, pod: Slice, on_first_read: Callable[[], None] = lambda: None) -> None:
+        self._pod = pod
         self.ram = host.Ram()
         self._on_first_read: Callable[[], None] | None = on_first_read
-        self._nowhere: collections.deque[int] = collections.deque(maxlen=0)
+        self._nowhere = Home(keeps_data=False)
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def pod(self) -> Slice:
+        """With the faults that its links have now."""
+        return self._pod
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)  # The event loop's own reference is weak.
         task.add_done_callback(self._tasks.discard)
 
-    def garbage(self, device: int) -> collections.deque[int]:
-        """Where a shard leaves its buffer's number when nothing needs its data any more."""
+    def home(self, device: int) -> Home:
         return self._nowhere
 
     def write(self, targets: Sequence[Shard], data: Awaitable[Array]) -> None:

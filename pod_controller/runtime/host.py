@@ -9,7 +9,7 @@ from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice, format_bytes
 
 # Idle sizes, rounded up from what benchmarks/startup.py reports.
-_CHIP_BYTES = 64 << 20
+CHIP_BYTES = 64 << 20
 _BASE_BYTES = 600 << 20
 
 # Left for the rest of the machine, and for what the estimates miss.
@@ -47,9 +47,9 @@ def shortage(purpose: str, size: int, available: int, advice: str) -> PodError:
 
 
 def require_room_for_chips(pod: Slice) -> None:
-    size, available = _BASE_BYTES + pod.chips * _CHIP_BYTES, available_bytes()
+    size, available = _BASE_BYTES + pod.chips * CHIP_BYTES, available_bytes()
     if size > available:
-        most = max(0, available - _BASE_BYTES) // _CHIP_BYTES
+        most = max(0, available - _BASE_BYTES) // CHIP_BYTES
         advice = f"Use a slice of at most {most} chips, or a machine with more memory."
         raise shortage(f"{pod.name} ({pod.chips} chips)", size, available, advice)
 

@@ -5,24 +5,31 @@ import secrets
 import site
 from pathlib import Path
 
-_SETTINGS = {
-    # Otherwise Ray finds its address by probing a public one, and listens on every interface.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "token",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_worker_niceness": "0",
-    # podsim refuses work that the host has no RAM for. Ray would kill a chip instead.
-    "RAY_memory_monitor_refresh_ms": "0",
-    # Chips already outnumber cores, and a thread count must not change the order of a sum.
+# Chips already outnumber cores, and a thread count must not change the order of a sum.
+ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "VECLIB_MAXIMUM_THREADS": "1",
 }
 
+_EVERYWHERE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", **ONE_THREAD}
 
-def environment(folder: Path) -> dict[str, str]:
+_LOCAL = {
+    # Otherwise Ray finds its address by probing a public one, and listens on every interface.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",
+    "RAY_kill_worker_timeout_milliseconds": "200",  # A frozen chip cannot end gracefully.
+    # podsim refuses work that the host has no RAM for. Ray would kill a chip instead.
+    "RAY_memory_monitor_refresh_ms": "0",
+    **_EVERYWHERE,
+}
+
+
+def environment(folder: Path, *, on_cluster: bool) -> dict[str, str]:
+    if on_cluster:  # It is the user's, and so are its token and the settings that find it.
+        return {**os.environ, **_EVERYWHERE}
     # Ray asks cloud metadata servers about the machine unless it finds this file in HOME. A private
     # HOME also keeps Ray's own files out of the user's.
     home = folder / "home"
@@ -35,7 +42,7 @@ def environment(folder: Path) -> dict[str, str]:
     }
     return {
         **inherited,
-        **_SETTINGS,
+        **_LOCAL,
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # Or `pip install --user` packages would vanish.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),

@@ -19,11 +19,15 @@ class Run:
         self.outcome = outcome  # Known at the first failure,
         self.finished = Outcome()  # though other devices may take longer to stop.
         self.on_success: Callable[[Sequence[Reply]], None] = lambda replies: None
-        self._chips = chips
+        self.chips = chips
+
+    @property
+    def uses_links(self) -> bool:
+        return len(set(self.chips.values())) > 1
 
     async def perform(self, number: int, commands: Mapping[int, Command]) -> None:
         self.number = number
-        replies = [self._chips[device].ask(command) for device, command in commands.items()]
+        replies = [self.chips[device].ask(command) for device, command in commands.items()]
         for reply in replies:
             reply.add_done_callback(self._check)
         for reply in replies:
@@ -43,5 +47,5 @@ class Run:
             return
         self.outcome.set_result(error.copy())
         if self.number:
-            for device, chip in self._chips.items():
+            for device, chip in self.chips.items():
                 chip.tell(Command(abort=Command.Abort(run=self.number, device=device)))

@@ -4,27 +4,41 @@ Requests take effect at once, in order, and return shards that become ready late
 the same in a run and in an estimate. Only the `Engine` differs.
 """
 
+import copy
+import functools
 from collections.abc import Awaitable, Collection, Sequence
 
 from chip_worker.dtypes import Array
 from chip_worker.errors import Code, PodError
-from chip_worker.hardware import Slice
+from chip_worker.hardware import Faults
 from chip_worker.hbm import Hbm, Resident
 from chip_worker.program import Value
-from pod_controller.report import Recorder
+from pod_controller.compiler.process import Compiler
+from pod_controller.report import ProgramRecord, Recorder
 from pod_controller.runtime import shards
 from pod_controller.runtime.engine import Engine, Execution
 from pod_controller.runtime.shards import Executable, Outcome, Shard
 from pod_controller.runtime.steps import StepLimit
+from pod_proto.compiler_pb2 import CompileRequest
 
 
 class Runtime:
-    def __init__(self, pod: Slice, engine: Engine, steps: StepLimit | None = None) -> None:
-        self.pod = pod
+    def __init__(self, engine: Engine, compiler: Compiler, steps: StepLimit | None = None) -> None:
+        self.pod = pod = engine.pod
         self.engine = engine
+        self.compiler = compiler
         self.steps = steps
         self.hbm = [Hbm(device, pod.chip.hbm_bytes) for device in range(pod.devices)]
         self.recorder = Recorder(pod)
+
+    def with_own_report(self) -> "Runtime":
+        """The same devices and memory, for one job."""
+        view = copy.copy(self)
+        view.recorder = Recorder(self.pod)
+        return view
+
+    async def load(self, request: CompileRequest) -> Executable:
+        return Executable(request, await self.compiler.compile(request))
 
     def put(
         self, devices: Sequence[int], value: Value, memory_kind: str, data: Awaitable[Array]
@@ -79,9 +93,21 @@ class Runtime:
         results = [self._shards(devices, *result, outcome) for result in executable.results]
         for shard in (shard for result in results if ancestry for shard in result):
             shard.ancestry = ancestry
-        execution = Execution(executable, arguments, results, outcome, record.note_what_ran)
-        self.engine.execute(owner, execution)
+        on_counts = functools.partial(record.note_what_ran, self._time_faults(executable, record))
+        self.engine.execute(owner, Execution(executable, arguments, results, outcome, on_counts))
         return results, outcome
+
+    def _time_faults(self, executable: Executable, record: ProgramRecord) -> Faults:
+        """The links' faults. The record learns in the background what they cost this program."""
+        pod = self.engine.pod
+        if not (pod.faults and any(part.links for part in executable.compiled.parts)):
+            return ()
+        if not record.has_timing(pod.faults):
+            request = CompileRequest()
+            request.CopyFrom(executable.request)
+            request.slice = pod.to_json()
+            record.add_timing(pod.faults, self.compiler.compile(request))
+        return pod.faults
 
     def _require(
         self, devices: Sequence[int], size: int, purpose: str, arrays: Sequence[Resident]
@@ -101,6 +127,6 @@ class Runtime:
         made: Outcome,
     ) -> list[Shard]:
         return [
-            Shard(self.hbm[device], self.engine.garbage(device), value, memory_kind, resident, made)
+            Shard(self.hbm[device], self.engine.home(device), value, memory_kind, resident, made)
             for device in devices
         ]

@@ -4,13 +4,12 @@ import asyncio
 import collections
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from chip_worker import encoding, hbm
 from chip_worker.errors import Code, PodError
 from chip_worker.program import Value
-from pod_controller.runtime.connection import ChipConnection
-from pod_proto.compiler_pb2 import Compiled
+from pod_proto.compiler_pb2 import Compiled, CompileRequest
 
 # A failure is the future's result, not its exception, since often nobody asks for it.
 Outcome = asyncio.Future[PodError | None]
@@ -31,6 +30,16 @@ def resident(value: Value, memory_kind: str, source: str) -> hbm.Resident:
     return hbm.Resident(size, value.host_bytes, str(value), source)
 
 
+class Home:
+    """The process that holds shards and programs. A chip that is replaced has a new one."""
+
+    def __init__(self, *, keeps_data: bool = True) -> None:
+        self.loss: PodError | None = None
+        # These go with the next command. Finalizers add to them, from any thread.
+        self.freed_buffers = collections.deque[int](maxlen=None if keeps_data else 0)
+        self.freed_programs = collections.deque[int]()
+
+
 class Shard:
     """One device's piece of an array.
 
@@ -44,7 +53,7 @@ class Shard:
     def __init__(
         self,
         account: hbm.Hbm,
-        garbage: collections.deque[int],
+        home: Home,
         value: Value,
         memory_kind: str,
         resident: hbm.Resident,
@@ -52,13 +61,13 @@ class Shard:
     ) -> None:
         self.buffer = next(_numbers)
         self.device = account.device
+        self.home = home
         self.value = value
         self.memory_kind = memory_kind
         self.resident = resident
         self.made = made
         self.is_released = False
         self._account = account
-        self._garbage = garbage
         self._holders = 0
         account.allocate(resident)
 
@@ -76,7 +85,7 @@ class Shard:
             self._account.release(self.resident)
 
     def __del__(self) -> None:
-        self._garbage.append(self.buffer)
+        self.home.freed_buffers.append(self.buffer)
 
 
 def deleted() -> PodError:
@@ -86,12 +95,12 @@ def deleted() -> PodError:
 class Executable:
     """A compiled program and the devices that it is for. Chips load it when they first run it."""
 
-    def __init__(self, compiled: Compiled, devices: Sequence[int]) -> None:
+    def __init__(self, request: CompileRequest, compiled: Compiled) -> None:
         self.number = next(_numbers)
         self.compiled = compiled
-        self.devices = list(devices)
-        identity = compiled.SerializeToString() + str(self.devices).encode()
-        self.fingerprint = hashlib.sha256(identity).hexdigest().encode()
+        self.request = request
+        self.devices = list(compiled.devices)
+        self.fingerprint = hashlib.sha256(compiled.SerializeToString()).hexdigest().encode()
         values = (encoding.decode_type(port.shard) for port in compiled.results)
         self.results = [
             (value, port.memory_kind, resident(value, port.memory_kind, port.source))
@@ -102,8 +111,8 @@ class Executable:
             for array in compiled.memory.largest
         ]
         self.donated = [at for at, port in enumerate(compiled.parameters) if port.donated]
-        self.is_loaded = False
-        self.sent_to: set[ChipConnection] = set()
+        self.sent_to: set[Home] = set()
+        self.loaded_on: set[Home] = set()
 
     def __del__(self) -> None:
         for chip in self.sent_to:

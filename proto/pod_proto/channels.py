@@ -9,6 +9,9 @@ LOOPBACK = "127.0.0.1"
 # Larger messages are no faster, and hold up the ones behind them.
 PIECE_BYTES = 1 << 20
 
+# In characters. An error travels in a header, and gRPC drops those beyond 8 KiB.
+LONGEST_ERROR = 2000
+
 OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # A proxy in the environment would carry traffic away.
     ("grpc.so_reuseport", 0),  # Or two servers could share a port silently.
@@ -25,6 +28,15 @@ WRONG_TOKEN = (
     "This pod refused the token. Connect as the user who started it, "
     "or set PODSIM_TOKEN to its token."
 )
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable_address(host: str, port: int) -> str:
+    """Where this machine finds a server that listens on `host`."""
+    return join_address(LOOPBACK if host in ("0.0.0.0", "::", "localhost") else host, port)
 
 
 def credentials(token: str) -> tuple[tuple[str, str], ...]:

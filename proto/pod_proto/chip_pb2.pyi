@@ -48,18 +48,26 @@ class Command(_message.Message):
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 
         NEIGHBOURS_FIELD_NUMBER: _builtins.int
+        SLICE_FIELD_NUMBER: _builtins.int
+        VERIFY_FIELD_NUMBER: _builtins.int
+        slice: _builtins.str
+        """With the links that routes have to avoid."""
+        verify: _builtins.bool
+        """Whether to wait until each neighbour answers."""
         @_builtins.property
         def neighbours(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
-            """Addresses by chip."""
+            """Addresses by chip. Links to new ones are replaced."""
 
         def __init__(
             self,
             *,
             neighbours: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+            slice: _builtins.str = ...,
+            verify: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["neighbours", b"neighbours"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["neighbours", b"neighbours", "slice", b"slice", "verify", b"verify"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -238,6 +246,25 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Halt(_message.Message):
+        """A fault, which the chip inflicts on its own process."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        FREEZE_FIELD_NUMBER: _builtins.int
+        freeze: _builtins.bool
+        def __init__(
+            self,
+            *,
+            freeze: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["freeze", b"freeze"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     FREED_BUFFERS_FIELD_NUMBER: _builtins.int
     FREED_PROGRAMS_FIELD_NUMBER: _builtins.int
@@ -248,6 +275,7 @@ class Command(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
+    HALT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Replies repeat it."""
     @_builtins.property
@@ -268,6 +296,8 @@ class Command(_message.Message):
     def abort(self) -> Global___Command.Abort: ...
     @_builtins.property
     def probe(self) -> Global___Command.Probe: ...
+    @_builtins.property
+    def halt(self) -> Global___Command.Halt: ...
     def __init__(
         self,
         *,
@@ -281,12 +311,13 @@ class Command(_message.Message):
         transfer: Global___Command.Transfer | None = ...,
         abort: Global___Command.Abort | None = ...,
         probe: Global___Command.Probe | None = ...,
+        halt: Global___Command.Halt | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "connect", b"connect", "execute", b"execute", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "connect", b"connect", "execute", b"execute", "halt", b"halt", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "connect", b"connect", "execute", b"execute", "freed_buffers", b"freed_buffers", "freed_programs", b"freed_programs", "id", b"id", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "connect", b"connect", "execute", b"execute", "freed_buffers", b"freed_buffers", "freed_programs", b"freed_programs", "halt", b"halt", "id", b"id", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["connect", "write", "read", "execute", "transfer", "abort", "probe"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["connect", "write", "read", "execute", "transfer", "abort", "probe", "halt"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

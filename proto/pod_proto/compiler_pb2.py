@@ -25,29 +25,43 @@ _sym_db = _symbol_database.Default()
 from pod_proto import program_pb2 as pod__proto_dot_program__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18pod_proto/compiler.proto\x12\x06podsim\x1a\x17pod_proto/program.proto\"\x93\x01\n\x0e\x43ompileRequest\x12\x0e\n\x06module\x18\x01 \x01(\x0c\x12\r\n\x05slice\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\x05\x12\x12\n\nuse_shardy\x18\x04 \x01(\x08\x12\x1f\n\x17propagate_to_parameters\x18\x05 \x03(\x08\x12\x1c\n\x14propagate_to_results\x18\x06 \x03(\x08\"\x95\x01\n\x04Port\x12 \n\x05whole\x18\x01 \x01(\x0b\x32\x11.podsim.ArrayType\x12 \n\x05shard\x18\x02 \x01(\x0b\x32\x11.podsim.ArrayType\x12\x13\n\x0bop_sharding\x18\x03 \x01(\x0c\x12\x13\n\x0bmemory_kind\x18\x04 \x01(\t\x12\x0f\n\x07\x64onated\x18\x05 \x01(\x08\x12\x0e\n\x06source\x18\x06 \x01(\t\"\xf2\x01\n\nMemoryPlan\x12\x16\n\x0e\x61rgument_bytes\x18\x01 \x01(\x03\x12\x14\n\x0coutput_bytes\x18\x02 \x01(\x03\x12\x15\n\raliased_bytes\x18\x03 \x01(\x03\x12\x12\n\npeak_bytes\x18\x04 \x01(\x03\x12\x12\n\nhost_bytes\x18\x05 \x01(\x03\x12)\n\x07largest\x18\x06 \x03(\x0b\x32\x18.podsim.MemoryPlan.Array\x1aL\n\x05\x41rray\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\x16\n\x0eunpadded_bytes\x18\x03 \x01(\x03\x12\x0e\n\x06source\x18\x04 \x01(\t\"k\n\nCollective\x12\n\n\x02op\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\x12\n\ngroup_size\x18\x03 \x01(\x05\x12\r\n\x05\x63ount\x18\x04 \x01(\x01\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x0e\n\x06source\x18\x06 \x01(\t\"\x95\x02\n\x04Part\x12\x15\n\rassumed_count\x18\x01 \x01(\x01\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x65xposed_seconds\x18\x03 \x01(\x01\x12\r\n\x05\x66lops\x18\x04 \x01(\x01\x12\x13\n\x0bmxu_seconds\x18\x05 \x01(\x01\x12\x11\n\thbm_bytes\x18\x06 \x01(\x01\x12\x12\n\nhost_bytes\x18\x07 \x01(\x01\x12\'\n\x0b\x63ollectives\x18\x08 \x03(\x0b\x32\x12.podsim.Collective\x12 \n\x05links\x18\t \x03(\x0b\x32\x11.podsim.Part.Link\x1a\x36\n\x04Link\x12\x0c\n\x04\x63hip\x18\x01 \x01(\x05\x12\x11\n\tneighbour\x18\x02 \x01(\x05\x12\r\n\x05\x62ytes\x18\x03 \x01(\x01\"\xd2\x01\n\x08\x43ompiled\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07program\x18\x02 \x01(\x0c\x12 \n\nparameters\x18\x03 \x03(\x0b\x32\x0c.podsim.Port\x12\x1d\n\x07results\x18\x04 \x03(\x0b\x32\x0c.podsim.Port\x12\"\n\x06memory\x18\x05 \x01(\x0b\x32\x12.podsim.MemoryPlan\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\x1b\n\x05parts\x18\x07 \x03(\x0b\x32\x0c.podsim.Part\x12\x13\n\x0b\x61ssumptions\x18\x08 \x03(\t\"c\n\x0c\x43ompileReply\x12$\n\x08\x63ompiled\x18\x01 \x01(\x0b\x32\x10.podsim.CompiledH\x00\x12\"\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x0f.podsim.FailureH\x00\x42\t\n\x07outcomeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18pod_proto/compiler.proto\x12\x06podsim\x1a\x17pod_proto/program.proto\"&\n\x08MeshAxis\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\"O\n\x05Split\x12+\n\ndimensions\x18\x01 \x03(\x0b\x32\x17.podsim.Split.Dimension\x1a\x19\n\tDimension\x12\x0c\n\x04\x61xes\x18\x01 \x03(\t\"\x80\x01\n\x04Step\x12\x13\n\x0bstate_paths\x18\x01 \x03(\t\x12&\n\x05\x66ixed\x18\x02 \x03(\x0b\x32\x17.podsim.Step.FixedEntry\x1a;\n\nFixedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\x1c\n\x05value\x18\x02 \x01(\x0b\x32\r.podsim.Split:\x02\x38\x01\"h\n\nStepLayout\x12 \n\targuments\x18\x01 \x03(\x0b\x32\r.podsim.Split\x12\r\n\x05pairs\x18\x02 \x01(\x05\x12\x13\n\x0bsplit_pairs\x18\x03 \x01(\x05\x12\x14\n\x0ctensor_sizes\x18\x04 \x03(\x05\"\xcf\x01\n\x0e\x43ompileRequest\x12\x0e\n\x06module\x18\x01 \x01(\x0c\x12\r\n\x05slice\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\x05\x12\x12\n\nuse_shardy\x18\x04 \x01(\x08\x12\x1f\n\x17propagate_to_parameters\x18\x05 \x03(\x08\x12\x1c\n\x14propagate_to_results\x18\x06 \x03(\x08\x12\x1e\n\x04mesh\x18\x07 \x03(\x0b\x32\x10.podsim.MeshAxis\x12\x1a\n\x04step\x18\x08 \x01(\x0b\x32\x0c.podsim.Step\"\x95\x01\n\x04Port\x12 \n\x05whole\x18\x01 \x01(\x0b\x32\x11.podsim.ArrayType\x12 \n\x05shard\x18\x02 \x01(\x0b\x32\x11.podsim.ArrayType\x12\x13\n\x0bop_sharding\x18\x03 \x01(\x0c\x12\x13\n\x0bmemory_kind\x18\x04 \x01(\t\x12\x0f\n\x07\x64onated\x18\x05 \x01(\x08\x12\x0e\n\x06source\x18\x06 \x01(\t\"\xf2\x01\n\nMemoryPlan\x12\x16\n\x0e\x61rgument_bytes\x18\x01 \x01(\x03\x12\x14\n\x0coutput_bytes\x18\x02 \x01(\x03\x12\x15\n\raliased_bytes\x18\x03 \x01(\x03\x12\x12\n\npeak_bytes\x18\x04 \x01(\x03\x12\x12\n\nhost_bytes\x18\x05 \x01(\x03\x12)\n\x07largest\x18\x06 \x03(\x0b\x32\x18.podsim.MemoryPlan.Array\x1aL\n\x05\x41rray\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\x16\n\x0eunpadded_bytes\x18\x03 \x01(\x03\x12\x0e\n\x06source\x18\x04 \x01(\t\"k\n\nCollective\x12\n\n\x02op\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\x12\n\ngroup_size\x18\x03 \x01(\x05\x12\r\n\x05\x63ount\x18\x04 \x01(\x01\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x0e\n\x06source\x18\x06 \x01(\t\"\x95\x02\n\x04Part\x12\x15\n\rassumed_count\x18\x01 \x01(\x01\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x17\n\x0f\x65xposed_seconds\x18\x03 \x01(\x01\x12\r\n\x05\x66lops\x18\x04 \x01(\x01\x12\x13\n\x0bmxu_seconds\x18\x05 \x01(\x01\x12\x11\n\thbm_bytes\x18\x06 \x01(\x01\x12\x12\n\nhost_bytes\x18\x07 \x01(\x01\x12\'\n\x0b\x63ollectives\x18\x08 \x03(\x0b\x32\x12.podsim.Collective\x12 \n\x05links\x18\t \x03(\x0b\x32\x11.podsim.Part.Link\x1a\x36\n\x04Link\x12\x0c\n\x04\x63hip\x18\x01 \x01(\x05\x12\x11\n\tneighbour\x18\x02 \x01(\x05\x12\r\n\x05\x62ytes\x18\x03 \x01(\x01\"\x87\x02\n\x08\x43ompiled\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07program\x18\x02 \x01(\x0c\x12 \n\nparameters\x18\x03 \x03(\x0b\x32\x0c.podsim.Port\x12\x1d\n\x07results\x18\x04 \x03(\x0b\x32\x0c.podsim.Port\x12\"\n\x06memory\x18\x05 \x01(\x0b\x32\x12.podsim.MemoryPlan\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\x1b\n\x05parts\x18\x07 \x03(\x0b\x32\x0c.podsim.Part\x12\x13\n\x0b\x61ssumptions\x18\x08 \x03(\t\x12\x0f\n\x07\x64\x65vices\x18\t \x03(\x05\x12\"\n\x06layout\x18\n \x01(\x0b\x32\x12.podsim.StepLayout\"c\n\x0c\x43ompileReply\x12$\n\x08\x63ompiled\x18\x01 \x01(\x0b\x32\x10.podsim.CompiledH\x00\x12\"\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x0f.podsim.FailureH\x00\x42\t\n\x07outcomeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pod_proto.compiler_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_COMPILEREQUEST']._serialized_start=62
-  _globals['_COMPILEREQUEST']._serialized_end=209
-  _globals['_PORT']._serialized_start=212
-  _globals['_PORT']._serialized_end=361
-  _globals['_MEMORYPLAN']._serialized_start=364
-  _globals['_MEMORYPLAN']._serialized_end=606
-  _globals['_MEMORYPLAN_ARRAY']._serialized_start=530
-  _globals['_MEMORYPLAN_ARRAY']._serialized_end=606
-  _globals['_COLLECTIVE']._serialized_start=608
-  _globals['_COLLECTIVE']._serialized_end=715
-  _globals['_PART']._serialized_start=718
-  _globals['_PART']._serialized_end=995
-  _globals['_PART_LINK']._serialized_start=941
-  _globals['_PART_LINK']._serialized_end=995
-  _globals['_COMPILED']._serialized_start=998
-  _globals['_COMPILED']._serialized_end=1208
-  _globals['_COMPILEREPLY']._serialized_start=1210
-  _globals['_COMPILEREPLY']._serialized_end=1309
+  _globals['_STEP_FIXEDENTRY']._loaded_options = None
+  _globals['_STEP_FIXEDENTRY']._serialized_options = b'8\001'
+  _globals['_MESHAXIS']._serialized_start=61
+  _globals['_MESHAXIS']._serialized_end=99
+  _globals['_SPLIT']._serialized_start=101
+  _globals['_SPLIT']._serialized_end=180
+  _globals['_SPLIT_DIMENSION']._serialized_start=155
+  _globals['_SPLIT_DIMENSION']._serialized_end=180
+  _globals['_STEP']._serialized_start=183
+  _globals['_STEP']._serialized_end=311
+  _globals['_STEP_FIXEDENTRY']._serialized_start=252
+  _globals['_STEP_FIXEDENTRY']._serialized_end=311
+  _globals['_STEPLAYOUT']._serialized_start=313
+  _globals['_STEPLAYOUT']._serialized_end=417
+  _globals['_COMPILEREQUEST']._serialized_start=420
+  _globals['_COMPILEREQUEST']._serialized_end=627
+  _globals['_PORT']._serialized_start=630
+  _globals['_PORT']._serialized_end=779
+  _globals['_MEMORYPLAN']._serialized_start=782
+  _globals['_MEMORYPLAN']._serialized_end=1024
+  _globals['_MEMORYPLAN_ARRAY']._serialized_start=948
+  _globals['_MEMORYPLAN_ARRAY']._serialized_end=1024
+  _globals['_COLLECTIVE']._serialized_start=1026
+  _globals['_COLLECTIVE']._serialized_end=1133
+  _globals['_PART']._serialized_start=1136
+  _globals['_PART']._serialized_end=1413
+  _globals['_PART_LINK']._serialized_start=1359
+  _globals['_PART_LINK']._serialized_end=1413
+  _globals['_COMPILED']._serialized_start=1416
+  _globals['_COMPILED']._serialized_end=1679
+  _globals['_COMPILEREPLY']._serialized_start=1681
+  _globals['_COMPILEREPLY']._serialized_end=1780
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,153 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class MeshAxis(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    size: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeshAxis: _TypeAlias = MeshAxis  # noqa: Y015
+
+@_typing.final
+class Split(_message.Message):
+    """The mesh axes that each of an array's dimensions is split over, as in a PartitionSpec."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Dimension(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        AXES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def axes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            axes: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["axes", b"axes"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def dimensions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Split.Dimension]: ...
+    def __init__(
+        self,
+        *,
+        dimensions: _abc.Iterable[Global___Split.Dimension] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Split: _TypeAlias = Split  # noqa: Y015
+
+@_typing.final
+class Step(_message.Message):
+    """A single-device training step for the compiler to shard. Its arguments are the state and then the
+    batch. Its results are the state and then the metrics.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FixedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Split: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Split | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STATE_PATHS_FIELD_NUMBER: _builtins.int
+    FIXED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def state_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def fixed(self) -> _containers.MessageMap[_builtins.int, Global___Split]:
+        """By argument. The compiler chooses the rest."""
+
+    def __init__(
+        self,
+        *,
+        state_paths: _abc.Iterable[_builtins.str] | None = ...,
+        fixed: _abc.Mapping[_builtins.int, Global___Split] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed", b"fixed", "state_paths", b"state_paths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class StepLayout(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    PAIRS_FIELD_NUMBER: _builtins.int
+    SPLIT_PAIRS_FIELD_NUMBER: _builtins.int
+    TENSOR_SIZES_FIELD_NUMBER: _builtins.int
+    pairs: _builtins.int
+    """Of matmuls that a tensor axis could split by column and then by row."""
+    split_pairs: _builtins.int
+    """Those that it divides."""
+    @_builtins.property
+    def arguments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Split]: ...
+    @_builtins.property
+    def tensor_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """That divide the slice and a pair, if this one divides none."""
+
+    def __init__(
+        self,
+        *,
+        arguments: _abc.Iterable[Global___Split] | None = ...,
+        pairs: _builtins.int = ...,
+        split_pairs: _builtins.int = ...,
+        tensor_sizes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "pairs", b"pairs", "split_pairs", b"split_pairs", "tensor_sizes", b"tensor_sizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepLayout: _TypeAlias = StepLayout  # noqa: Y015
+
+@_typing.final
 class CompileRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,6 +176,8 @@ class CompileRequest(_message.Message):
     USE_SHARDY_FIELD_NUMBER: _builtins.int
     PROPAGATE_TO_PARAMETERS_FIELD_NUMBER: _builtins.int
     PROPAGATE_TO_RESULTS_FIELD_NUMBER: _builtins.int
+    MESH_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     module: _builtins.bytes
     """A portable StableHLO artifact."""
     slice: _builtins.str
@@ -36,12 +185,16 @@ class CompileRequest(_message.Message):
     use_shardy: _builtins.bool
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One for each partition."""
+        """One for each partition. If there are none, `mesh` is placed."""
 
     @_builtins.property
     def propagate_to_parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]: ...
     @_builtins.property
     def propagate_to_results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]: ...
+    @_builtins.property
+    def mesh(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshAxis]: ...
+    @_builtins.property
+    def step(self) -> Global___Step: ...
     def __init__(
         self,
         *,
@@ -51,10 +204,12 @@ class CompileRequest(_message.Message):
         use_shardy: _builtins.bool = ...,
         propagate_to_parameters: _abc.Iterable[_builtins.bool] | None = ...,
         propagate_to_results: _abc.Iterable[_builtins.bool] | None = ...,
+        mesh: _abc.Iterable[Global___MeshAxis] | None = ...,
+        step: Global___Step | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "module", b"module", "propagate_to_parameters", b"propagate_to_parameters", "propagate_to_results", b"propagate_to_results", "slice", b"slice", "use_shardy", b"use_shardy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "mesh", b"mesh", "module", b"module", "propagate_to_parameters", b"propagate_to_parameters", "propagate_to_results", b"propagate_to_results", "slice", b"slice", "step", b"step", "use_shardy", b"use_shardy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -290,6 +445,8 @@ class Compiled(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
     ASSUMPTIONS_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
@@ -307,6 +464,10 @@ class Compiled(_message.Message):
     def assumptions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """That the parts' assumed counts rest on."""
 
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def layout(self) -> Global___StepLayout: ...
     def __init__(
         self,
         *,
@@ -318,10 +479,12 @@ class Compiled(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
         assumptions: _abc.Iterable[_builtins.str] | None = ...,
+        devices: _abc.Iterable[_builtins.int] | None = ...,
+        layout: Global___StepLayout | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "devices", b"devices", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

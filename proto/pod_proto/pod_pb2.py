@@ -24,27 +24,50 @@ _sym_db = _symbol_database.Default()
 
 from pod_proto import chip_pb2 as pod__proto_dot_chip__pb2
 from pod_proto import compiler_pb2 as pod__proto_dot_compiler__pb2
+from pod_proto import job_pb2 as pod__proto_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/pod.proto\x12\x06podsim\x1a\x14pod_proto/chip.proto\x1a\x18pod_proto/compiler.proto\"\x0f\n\rReportRequest\"\x16\n\x06Report\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"G\n\tPodStatus\x12!\n\x05\x63hips\x18\x01 \x03(\x0b\x32\x12.podsim.ChipStatus\x12\x17\n\x0fsessions_opened\x18\x02 \x01(\x03\"\x1f\n\rMemoryRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\x05\"\x82\x01\n\x0c\x44\x65viceMemory\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x12\n\npeak_bytes\x18\x02 \x01(\x03\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llocations\x18\x04 \x01(\x03\x12 \n\x18largest_allocation_bytes\x18\x05 \x01(\x03\x32\xde\x01\n\x03Pod\x12\x35\n\tGetStatus\x12\x15.podsim.StatusRequest\x1a\x11.podsim.PodStatus\x12\x38\n\tGetMemory\x12\x15.podsim.MemoryRequest\x1a\x14.podsim.DeviceMemory\x12\x32\n\tGetReport\x12\x15.podsim.ReportRequest\x1a\x0e.podsim.Report\x12\x32\n\x08\x45stimate\x12\x16.podsim.CompileRequest\x1a\x0e.podsim.Reportb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/pod.proto\x12\x06podsim\x1a\x14pod_proto/chip.proto\x1a\x18pod_proto/compiler.proto\x1a\x13pod_proto/job.proto\"\x07\n\x05\x45mpty\"\x15\n\x07JobName\x12\n\n\x02id\x18\x01 \x01(\t\"*\n\x07JobList\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.podsim.JobStatus\"I\n\nSubmission\x12\x1d\n\x04spec\x18\x01 \x01(\x0b\x32\x0f.podsim.JobSpec\x12\x0e\n\x06module\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"0\n\x0bScriptEvent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x65xit_status\x18\x02 \x01(\x05\"\'\n\x05Watch\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nafter_step\x18\x02 \x01(\x03\"{\n\x07Updates\x12\r\n\x05names\x18\x01 \x03(\t\x12\'\n\x07updates\x18\x02 \x03(\x0b\x32\x16.podsim.Updates.Update\x1a\x38\n\x06Update\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0f\n\x07metrics\x18\x03 \x03(\x01\"\x15\n\x05Piece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xcc\x01\n\x05\x46\x61ult\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.podsim.Fault.Kind\x12\r\n\x05\x63hips\x18\x02 \x03(\x03\x12\x0e\n\x06\x66\x61\x63tor\x18\x03 \x01(\x01\x12\x14\n\x07\x61t_step\x18\x04 \x01(\x03H\x00\x88\x01\x01\"`\n\x04Kind\x12\x0f\n\x0bUNSPECIFIED\x10\x00\x12\r\n\tKILL_CHIP\x10\x01\x12\x0f\n\x0b\x46REEZE_CHIP\x10\x02\x12\x0c\n\x08\x43UT_LINK\x10\x03\x12\r\n\tSLOW_LINK\x10\x04\x12\n\n\x06REPAIR\x10\x05\x42\n\n\x08_at_step\"\x1c\n\rReportRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"\x16\n\x06Report\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x0f\n\rStatusRequest\"\xc1\x01\n\tPodStatus\x12!\n\x05\x63hips\x18\x01 \x03(\x0b\x32\x12.podsim.ChipStatus\x12\x17\n\x0fsessions_opened\x18\x02 \x01(\x03\x12\r\n\x05slice\x18\x03 \x01(\t\x12\x14\n\x0creplacements\x18\x04 \x03(\x05\x12\x14\n\x0cstate_folder\x18\x05 \x01(\t\x12%\n\x0ewaiting_faults\x18\x06 \x03(\x0b\x32\r.podsim.Fault\x12\x16\n\x0e\x63hip_addresses\x18\x07 \x03(\t\"\x1f\n\rMemoryRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\x05\"\x82\x01\n\x0c\x44\x65viceMemory\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x12\n\npeak_bytes\x18\x02 \x01(\x03\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llocations\x18\x04 \x01(\x03\x12 \n\x18largest_allocation_bytes\x18\x05 \x01(\x03\x32\x8e\x05\n\x03Pod\x12\x35\n\tGetStatus\x12\x15.podsim.StatusRequest\x1a\x11.podsim.PodStatus\x12\x38\n\tGetMemory\x12\x15.podsim.MemoryRequest\x1a\x14.podsim.DeviceMemory\x12\x32\n\tGetReport\x12\x15.podsim.ReportRequest\x1a\x0e.podsim.Report\x12\x32\n\x08\x45stimate\x12\x16.podsim.CompileRequest\x1a\x0e.podsim.Report\x12\x31\n\x06Submit\x12\x12.podsim.Submission\x1a\x11.podsim.JobStatus(\x01\x12\x37\n\tRunScript\x12\x13.podsim.ScriptEvent\x1a\x11.podsim.JobStatus(\x01\x30\x01\x12*\n\x08ListJobs\x12\r.podsim.Empty\x1a\x0f.podsim.JobList\x12,\n\x06GetJob\x12\x0f.podsim.JobName\x1a\x11.podsim.JobStatus\x12,\n\x08WatchJob\x12\r.podsim.Watch\x1a\x0f.podsim.Updates0\x01\x12/\n\tCancelJob\x12\x0f.podsim.JobName\x1a\x11.podsim.JobStatus\x12\x32\n\x0eReadCheckpoint\x12\x0f.podsim.JobName\x1a\r.podsim.Piece0\x01\x12+\n\x0bInjectFault\x12\r.podsim.Fault\x1a\r.podsim.Empty\x12(\n\x08ShutDown\x12\r.podsim.Empty\x1a\r.podsim.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pod_proto.pod_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REPORTREQUEST']._serialized_start=79
-  _globals['_REPORTREQUEST']._serialized_end=94
-  _globals['_REPORT']._serialized_start=96
-  _globals['_REPORT']._serialized_end=118
-  _globals['_STATUSREQUEST']._serialized_start=120
-  _globals['_STATUSREQUEST']._serialized_end=135
-  _globals['_PODSTATUS']._serialized_start=137
-  _globals['_PODSTATUS']._serialized_end=208
-  _globals['_MEMORYREQUEST']._serialized_start=210
-  _globals['_MEMORYREQUEST']._serialized_end=241
-  _globals['_DEVICEMEMORY']._serialized_start=244
-  _globals['_DEVICEMEMORY']._serialized_end=374
-  _globals['_POD']._serialized_start=377
-  _globals['_POD']._serialized_end=599
+  _globals['_EMPTY']._serialized_start=100
+  _globals['_EMPTY']._serialized_end=107
+  _globals['_JOBNAME']._serialized_start=109
+  _globals['_JOBNAME']._serialized_end=130
+  _globals['_JOBLIST']._serialized_start=132
+  _globals['_JOBLIST']._serialized_end=174
+  _globals['_SUBMISSION']._serialized_start=176
+  _globals['_SUBMISSION']._serialized_end=249
+  _globals['_SCRIPTEVENT']._serialized_start=251
+  _globals['_SCRIPTEVENT']._serialized_end=299
+  _globals['_WATCH']._serialized_start=301
+  _globals['_WATCH']._serialized_end=340
+  _globals['_UPDATES']._serialized_start=342
+  _globals['_UPDATES']._serialized_end=465
+  _globals['_UPDATES_UPDATE']._serialized_start=409
+  _globals['_UPDATES_UPDATE']._serialized_end=465
+  _globals['_PIECE']._serialized_start=467
+  _globals['_PIECE']._serialized_end=488
+  _globals['_FAULT']._serialized_start=491
+  _globals['_FAULT']._serialized_end=695
+  _globals['_FAULT_KIND']._serialized_start=587
+  _globals['_FAULT_KIND']._serialized_end=683
+  _globals['_REPORTREQUEST']._serialized_start=697
+  _globals['_REPORTREQUEST']._serialized_end=725
+  _globals['_REPORT']._serialized_start=727
+  _globals['_REPORT']._serialized_end=749
+  _globals['_STATUSREQUEST']._serialized_start=751
+  _globals['_STATUSREQUEST']._serialized_end=766
+  _globals['_PODSTATUS']._serialized_start=769
+  _globals['_PODSTATUS']._serialized_end=962
+  _globals['_MEMORYREQUEST']._serialized_start=964
+  _globals['_MEMORYREQUEST']._serialized_end=995
+  _globals['_DEVICEMEMORY']._serialized_start=998
+  _globals['_DEVICEMEMORY']._serialized_end=1128
+  _globals['_POD']._serialized_start=1131
+  _globals['_POD']._serialized_end=1785
 # @@protoc_insertion_point(module_scope)

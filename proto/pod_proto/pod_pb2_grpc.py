@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from pod_proto import compiler_pb2 as pod__proto_dot_compiler__pb2
+from pod_proto import job_pb2 as pod__proto_dot_job__pb2
 from pod_proto import pod_pb2 as pod__proto_dot_pod__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -55,6 +56,51 @@ class PodStub:
                 request_serializer=pod__proto_dot_compiler__pb2.CompileRequest.SerializeToString,
                 response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
                 _registered_method=True)
+        self.Submit = channel.stream_unary(
+                '/podsim.Pod/Submit',
+                request_serializer=pod__proto_dot_pod__pb2.Submission.SerializeToString,
+                response_deserializer=pod__proto_dot_job__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.RunScript = channel.stream_stream(
+                '/podsim.Pod/RunScript',
+                request_serializer=pod__proto_dot_pod__pb2.ScriptEvent.SerializeToString,
+                response_deserializer=pod__proto_dot_job__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/podsim.Pod/ListJobs',
+                request_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.JobList.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/podsim.Pod/GetJob',
+                request_serializer=pod__proto_dot_pod__pb2.JobName.SerializeToString,
+                response_deserializer=pod__proto_dot_job__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.WatchJob = channel.unary_stream(
+                '/podsim.Pod/WatchJob',
+                request_serializer=pod__proto_dot_pod__pb2.Watch.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Updates.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/podsim.Pod/CancelJob',
+                request_serializer=pod__proto_dot_pod__pb2.JobName.SerializeToString,
+                response_deserializer=pod__proto_dot_job__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.ReadCheckpoint = channel.unary_stream(
+                '/podsim.Pod/ReadCheckpoint',
+                request_serializer=pod__proto_dot_pod__pb2.JobName.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Piece.FromString,
+                _registered_method=True)
+        self.InjectFault = channel.unary_unary(
+                '/podsim.Pod/InjectFault',
+                request_serializer=pod__proto_dot_pod__pb2.Fault.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                _registered_method=True)
+        self.ShutDown = channel.unary_unary(
+                '/podsim.Pod/ShutDown',
+                request_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class PodServicer:
@@ -73,7 +119,7 @@ class PodServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetReport(self, request, context):
-        """Of every program that JAX has run here.
+        """Of a job, or of every program that JAX has run here outside one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -82,6 +128,63 @@ class PodServicer:
     def Estimate(self, request, context):
         """Of one program, on any slice.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Submit(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RunScript(self, request_iterator, context):
+        """The script has the pod from when its status is "running" until this call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchJob(self, request, context):
+        """Ends when the job does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadCheckpoint(self, request, context):
+        """The file of the job's newest checkpoint that is whole.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def InjectFault(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShutDown(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -108,6 +211,51 @@ def add_PodServicer_to_server(servicer, server):
                     servicer.Estimate,
                     request_deserializer=pod__proto_dot_compiler__pb2.CompileRequest.FromString,
                     response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
+            ),
+            'Submit': grpc.stream_unary_rpc_method_handler(
+                    servicer.Submit,
+                    request_deserializer=pod__proto_dot_pod__pb2.Submission.FromString,
+                    response_serializer=pod__proto_dot_job__pb2.JobStatus.SerializeToString,
+            ),
+            'RunScript': grpc.stream_stream_rpc_method_handler(
+                    servicer.RunScript,
+                    request_deserializer=pod__proto_dot_pod__pb2.ScriptEvent.FromString,
+                    response_serializer=pod__proto_dot_job__pb2.JobStatus.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.JobList.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=pod__proto_dot_pod__pb2.JobName.FromString,
+                    response_serializer=pod__proto_dot_job__pb2.JobStatus.SerializeToString,
+            ),
+            'WatchJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchJob,
+                    request_deserializer=pod__proto_dot_pod__pb2.Watch.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Updates.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=pod__proto_dot_pod__pb2.JobName.FromString,
+                    response_serializer=pod__proto_dot_job__pb2.JobStatus.SerializeToString,
+            ),
+            'ReadCheckpoint': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadCheckpoint,
+                    request_deserializer=pod__proto_dot_pod__pb2.JobName.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Piece.SerializeToString,
+            ),
+            'InjectFault': grpc.unary_unary_rpc_method_handler(
+                    servicer.InjectFault,
+                    request_deserializer=pod__proto_dot_pod__pb2.Fault.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+            ),
+            'ShutDown': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShutDown,
+                    request_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -218,6 +366,249 @@ class Pod:
             '/podsim.Pod/Estimate',
             pod__proto_dot_compiler__pb2.CompileRequest.SerializeToString,
             pod__proto_dot_pod__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Submit(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/podsim.Pod/Submit',
+            pod__proto_dot_pod__pb2.Submission.SerializeToString,
+            pod__proto_dot_job__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunScript(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/podsim.Pod/RunScript',
+            pod__proto_dot_pod__pb2.ScriptEvent.SerializeToString,
+            pod__proto_dot_job__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/ListJobs',
+            pod__proto_dot_pod__pb2.Empty.SerializeToString,
+            pod__proto_dot_pod__pb2.JobList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/GetJob',
+            pod__proto_dot_pod__pb2.JobName.SerializeToString,
+            pod__proto_dot_job__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/podsim.Pod/WatchJob',
+            pod__proto_dot_pod__pb2.Watch.SerializeToString,
+            pod__proto_dot_pod__pb2.Updates.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/CancelJob',
+            pod__proto_dot_pod__pb2.JobName.SerializeToString,
+            pod__proto_dot_job__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/podsim.Pod/ReadCheckpoint',
+            pod__proto_dot_pod__pb2.JobName.SerializeToString,
+            pod__proto_dot_pod__pb2.Piece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InjectFault(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/InjectFault',
+            pod__proto_dot_pod__pb2.Fault.SerializeToString,
+            pod__proto_dot_pod__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShutDown(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/ShutDown',
+            pod__proto_dot_pod__pb2.Empty.SerializeToString,
+            pod__proto_dot_pod__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

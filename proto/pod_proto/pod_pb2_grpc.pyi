@@ -6,6 +6,7 @@ The controller's API for the SDK and the command line. Every call needs the pod'
 from collections import abc as _abc
 from grpc import aio as _aio
 from pod_proto import compiler_pb2 as _compiler_pb2
+from pod_proto import job_pb2 as _job_pb2
 from pod_proto import pod_pb2 as _pod_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -35,9 +36,21 @@ class PodStub:
     GetStatus: _grpc.UnaryUnaryMultiCallable[_pod_pb2.StatusRequest, _pod_pb2.PodStatus]
     GetMemory: _grpc.UnaryUnaryMultiCallable[_pod_pb2.MemoryRequest, _pod_pb2.DeviceMemory]
     GetReport: _grpc.UnaryUnaryMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Report]
-    """Of every program that JAX has run here."""
+    """Of a job, or of every program that JAX has run here outside one."""
     Estimate: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]
     """Of one program, on any slice."""
+    Submit: _grpc.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]
+    RunScript: _grpc.StreamStreamMultiCallable[_pod_pb2.ScriptEvent, _job_pb2.JobStatus]
+    """The script has the pod from when its status is "running" until this call ends."""
+    ListJobs: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.JobList]
+    GetJob: _grpc.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]
+    WatchJob: _grpc.UnaryStreamMultiCallable[_pod_pb2.Watch, _pod_pb2.Updates]
+    """Ends when the job does."""
+    CancelJob: _grpc.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]
+    ReadCheckpoint: _grpc.UnaryStreamMultiCallable[_pod_pb2.JobName, _pod_pb2.Piece]
+    """The file of the job's newest checkpoint that is whole."""
+    InjectFault: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Fault, _pod_pb2.Empty]
+    ShutDown: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Empty]
 
 @_typing.type_check_only
 class PodAsyncStub(PodStub):
@@ -45,9 +58,21 @@ class PodAsyncStub(PodStub):
     GetStatus: _aio.UnaryUnaryMultiCallable[_pod_pb2.StatusRequest, _pod_pb2.PodStatus]  # type: ignore[assignment]
     GetMemory: _aio.UnaryUnaryMultiCallable[_pod_pb2.MemoryRequest, _pod_pb2.DeviceMemory]  # type: ignore[assignment]
     GetReport: _aio.UnaryUnaryMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Report]  # type: ignore[assignment]
-    """Of every program that JAX has run here."""
+    """Of a job, or of every program that JAX has run here outside one."""
     Estimate: _aio.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]  # type: ignore[assignment]
     """Of one program, on any slice."""
+    Submit: _aio.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]  # type: ignore[assignment]
+    RunScript: _aio.StreamStreamMultiCallable[_pod_pb2.ScriptEvent, _job_pb2.JobStatus]  # type: ignore[assignment]
+    """The script has the pod from when its status is "running" until this call ends."""
+    ListJobs: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.JobList]  # type: ignore[assignment]
+    GetJob: _aio.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]  # type: ignore[assignment]
+    WatchJob: _aio.UnaryStreamMultiCallable[_pod_pb2.Watch, _pod_pb2.Updates]  # type: ignore[assignment]
+    """Ends when the job does."""
+    CancelJob: _aio.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]  # type: ignore[assignment]
+    ReadCheckpoint: _aio.UnaryStreamMultiCallable[_pod_pb2.JobName, _pod_pb2.Piece]  # type: ignore[assignment]
+    """The file of the job's newest checkpoint that is whole."""
+    InjectFault: _aio.UnaryUnaryMultiCallable[_pod_pb2.Fault, _pod_pb2.Empty]  # type: ignore[assignment]
+    ShutDown: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Empty]  # type: ignore[assignment]
 
 class PodServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -70,7 +95,7 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         request: _pod_pb2.ReportRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
-        """Of every program that JAX has run here."""
+        """Of a job, or of every program that JAX has run here outside one."""
 
     @_abc_1.abstractmethod
     def Estimate(
@@ -79,5 +104,71 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
         """Of one program, on any slice."""
+
+    @_abc_1.abstractmethod
+    def Submit(
+        self,
+        request_iterator: _MaybeAsyncIterator[_pod_pb2.Submission],
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.JobStatus, _abc.Awaitable[_job_pb2.JobStatus]]: ...
+
+    @_abc_1.abstractmethod
+    def RunScript(
+        self,
+        request_iterator: _MaybeAsyncIterator[_pod_pb2.ScriptEvent],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_job_pb2.JobStatus], _abc.AsyncIterator[_job_pb2.JobStatus]]:
+        """The script has the pod from when its status is "running" until this call ends."""
+
+    @_abc_1.abstractmethod
+    def ListJobs(
+        self,
+        request: _pod_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.JobList, _abc.Awaitable[_pod_pb2.JobList]]: ...
+
+    @_abc_1.abstractmethod
+    def GetJob(
+        self,
+        request: _pod_pb2.JobName,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.JobStatus, _abc.Awaitable[_job_pb2.JobStatus]]: ...
+
+    @_abc_1.abstractmethod
+    def WatchJob(
+        self,
+        request: _pod_pb2.Watch,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pod_pb2.Updates], _abc.AsyncIterator[_pod_pb2.Updates]]:
+        """Ends when the job does."""
+
+    @_abc_1.abstractmethod
+    def CancelJob(
+        self,
+        request: _pod_pb2.JobName,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.JobStatus, _abc.Awaitable[_job_pb2.JobStatus]]: ...
+
+    @_abc_1.abstractmethod
+    def ReadCheckpoint(
+        self,
+        request: _pod_pb2.JobName,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pod_pb2.Piece], _abc.AsyncIterator[_pod_pb2.Piece]]:
+        """The file of the job's newest checkpoint that is whole."""
+
+    @_abc_1.abstractmethod
+    def InjectFault(
+        self,
+        request: _pod_pb2.Fault,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Empty, _abc.Awaitable[_pod_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def ShutDown(
+        self,
+        request: _pod_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Empty, _abc.Awaitable[_pod_pb2.Empty]]: ...
 
 def add_PodServicer_to_server(servicer: PodServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -15,17 +15,29 @@ import jax
 import numpy as np
 import psutil
 import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
-from helpers import PODSIM, chip_process, eventually, is_alive, make_mesh, put, write_script
+from helpers import (
+    PODSIM,
+    chip_process,
+    eventually,
+    is_alive,
+    make_mesh,
+    put,
+    require,
+    write_script,
+)
 from pod_proto import (
     channels,
     chip_pb2,
     chip_pb2_grpc,
-    compiler_pb2,
     ifrt_pb2,
     ifrt_pb2_grpc,
     pod_pb2,
-    pod_pb2_grpc,
 )
 
 LOOPBACK = re.compile(r"(::ffff:)?127\.\d+\.\d+\.\d+|::1")
@@ -45,11 +57,9 @@ def refusal(call):
 def test_the_pod_api_and_chips_need_the_token(pod, metadata):
     options, denied = {"metadata": metadata, "timeout": 10}, grpc.StatusCode.UNAUTHENTICATED
     with grpc.insecure_channel(pod.address, channels.OPTIONS) as channel:
-        api = pod_pb2_grpc.PodStub(channel)
-        assert refusal(lambda: api.GetStatus(pod_pb2.StatusRequest(), **options)) == denied
-        assert refusal(lambda: api.GetReport(pod_pb2.ReportRequest(), **options)) == denied
-        assert refusal(lambda: api.Estimate(compiler_pb2.CompileRequest(), **options)) == denied
-        assert refusal(lambda: api.GetMemory(pod_pb2.MemoryRequest(), **options)) == denied
+        for method in pod_pb2.DESCRIPTOR.services_by_name["Pod"].methods:
+            call = channel.stream_stream(f"/podsim.Pod/{method.name}")
+            assert refusal(lambda call=call: list(call(iter([b""]), **options))) == denied
 
     def answers(port):
         with grpc.insecure_channel(f"127.0.0.1:{port}", channels.OPTIONS) as channel:
@@ -63,6 +73,17 @@ def test_the_pod_api_and_chips_need_the_token(pod, metadata):
     # The other port of a chip's process is Ray's, which has neither method.
     ports = [address.port for address in listening(chip_process(pod, 0))]
     assert (denied, denied) in map(answers, ports)
+
+
+def test_health_and_reflection_are_open(pod):
+    with grpc.insecure_channel(pod.address, channels.OPTIONS) as channel:
+        for service in ("", "podsim.Pod"):
+            request = health_pb2.HealthCheckRequest(service=service)
+            reply = health_pb2_grpc.HealthStub(channel).Check(request)
+            assert reply.status == reply.SERVING
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert {"podsim.Pod", "grpc.health.v1.Health"} <= set(database.get_services())
+        assert "Submit" in DescriptorPool(database).FindServiceByName("podsim.Pod").methods_by_name
 
 
 def test_the_backend_needs_the_token_or_a_live_session(pod):
@@ -134,8 +155,7 @@ def loopback_namespace():
 
 def test_a_pod_contacts_nothing_beyond_loopback(tmp_path):
     namespace = loopback_namespace()
-    if not (namespace and shutil.which("strace")) and not os.environ.get("CI"):
-        pytest.skip("needs strace, ip and the right to make a network namespace")
+    require(namespace and shutil.which("strace"), "strace, ip and the right to make a namespace")
     script = write_script(
         tmp_path,
         """

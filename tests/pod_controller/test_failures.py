@@ -144,25 +144,27 @@ def test_a_long_loop_with_a_known_end_is_waited_for(pod):
     assert result.tolist() == [2, 2]
 
 
+def average(x):
+    return lax.fori_loop(0, x[0].astype(int), lambda _, y: lax.pmean(y, "a"), x)
+
+
 @pytest.mark.parametrize(("fault", "cause"), [("kill", "process ended"), ("suspend", "frozen")])
-def test_a_lost_chip_is_named(fault, cause):
-    with podsim.launch("v5e:4x1").attach() as pod:
-        mesh, chip = make_mesh(a=4), chip_process(pod, 2)
-        x = put(np.ones(4, np.float32), mesh, "a")
-        endless = per_device(
-            lambda x: lax.fori_loop(0, 10**9, lambda _, y: lax.pmean(y, "a"), x), mesh
-        )
-        result = endless(x)
-        time.sleep(0.5)
-        getattr(chip, fault)()
-        started, complaint = time.monotonic(), rf"UNAVAILABLE: Lost chip 2 at \(2, 0\).*{cause}"
-        with pytest.raises(JaxRuntimeError, match=complaint):
-            result.block_until_ready()
-        assert time.monotonic() - started < 10
-        with pytest.raises(JaxRuntimeError, match=complaint):
-            np.asarray(x)
-        assert float(jnp.ones(3).sum()) == 3  # Chip 0 has left the collective.
-    assert not is_alive(chip)
+def test_a_lost_chip_is_named_and_replaced(pod, fault, cause):
+    mesh, chip = make_mesh(a=8), chip_process(pod, 2)
+    x = put(np.ones(8, np.float32), mesh, "a")
+    means = per_device(average, mesh)
+    assert means(x).tolist() == [1] * 8
+    result = means(x * 1e9)
+    time.sleep(0.5)
+    getattr(chip, fault)()
+    started, complaint = time.monotonic(), rf"UNAVAILABLE: Lost chip 2 at \(0, 1\).*{cause}"
+    with pytest.raises(JaxRuntimeError, match=complaint):
+        result.block_until_ready()
+    assert time.monotonic() - started < 10
+    assert means(np.full(8, 2, np.float32)).tolist() == [2] * 8  # The new chip gets the program.
+    with pytest.raises(JaxRuntimeError, match=complaint):
+        np.asarray(x)
+    eventually(lambda: not is_alive(chip))
 
 
 def test_a_client_that_leaves_frees_its_devices_and_memory(pod):

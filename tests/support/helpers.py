@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 ROOT = Path(__file__).parents[2]
@@ -100,11 +102,17 @@ def is_alive(process):
         return False
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=10, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
+
+
+def require(condition, what):
+    """Skips a test for want of something, except in CI, which has to provide it."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def write_script(folder, text, name="script.py"):

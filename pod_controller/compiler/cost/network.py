@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from chip_worker.dtypes import Array
-from chip_worker.hardware import Slice
+from chip_worker.hardware import CUT, Slice
 from chip_worker.network import collectives
 from chip_worker.network.plan import KINDS, Axis, Phase, Plan, plan_collective
 from chip_worker.program import Op
@@ -45,6 +45,10 @@ class Network:
         self._positions = np.array(pod.device_position(np.arange(pod.devices)))
         self._transfers: dict[object, Transfer] = {}
         self._units: dict[object, Load] = {}
+        self._slowness = self.nothing() + 1
+        for *ends, factor in pod.faults:
+            for chip, neighbour in (ends, ends[::-1]) if factor != CUT else ():
+                self._slowness[chip, self._port(chip, neighbour)] = factor
 
     def nothing(self) -> Array:
         return np.zeros((self.pod.chips, self._between_slices + self.pod.num_slices))
@@ -76,12 +80,21 @@ class Network:
             found[chip, self.pod.moved(chip, axis, to)] = float(sent[chip, port + 2])
         return found
 
+    def _port(self, chip: int, neighbour: int) -> int:
+        here, there = self.pod.chip_position(chip), self.pod.chip_position(neighbour)
+        axis = next(axis for axis in range(len(here)) if here[axis] != there[axis])
+        if axis == len(self.pod.topology):
+            return self._between_slices + there[axis]
+        return 2 * axis + 2 + (not self.pod.goes_forward(axis, here[axis], there[axis]))
+
     def _stages(self, op: Op, groups: Array) -> list[Load]:
         """The loads of what happens in turn."""
         size = sum(value.host_bytes for value in op.operands)
         if op.name == "collective_permute":
             return [self._route([(groups[:, 0], groups[:, 1], size)])]
         count, payload = groups.shape[1], collectives.payload_bytes(op)
+        if op.name not in KINDS and self.pod.has_cuts:  # A detour may turn at any point.
+            return [self._route([(groups[:, :, None], groups[:, None, :], size / count)])]
         if op.name not in KINDS:
             plan = plan_collective("all_gather", self.pod, groups, 0)
             return [self._route(_all_to_all(plan, groups[:, plan.ranks], size / count))]
@@ -117,6 +130,8 @@ class Network:
 
     def _route(self, flows: Iterable[Flows]) -> Load:
         """`Slice.next_hop` for many messages at once."""
+        if self.pod.has_cuts:
+            return self._route_around_cuts(flows)
         pod, sent, most_hops = self.pod, self.nothing(), 0
 
         def count(chips: Array, ports: Array, sizes: Array) -> None:
@@ -147,6 +162,21 @@ class Network:
             most_hops = max(most_hops, int(hops.max(initial=0)))
         return Load(sent, most_hops)
 
+    def _route_around_cuts(self, flows: Iterable[Flows]) -> Load:
+        """One message at a time, which will do: only a pod that really runs has faults."""
+        pod, sent, most_hops = self.pod, self.nothing(), 0
+        for flow in flows:
+            columns = (x.ravel().tolist() for x in np.broadcast_arrays(*flow))
+            for sender, receiver, size in zip(*columns, strict=True):
+                chip, target = pod.chip_of(sender), pod.chip_of(receiver)
+                if size and sender != receiver and chip == target:
+                    sent[chip, sender % pod.chip.devices] += size
+                most_hops = max(most_hops, pod.distances(target)[chip] if size else 0)
+                while chip != target and (neighbour := pod.next_hop(chip, target)) is not None:
+                    sent[chip, self._port(chip, neighbour)] += size
+                    chip = neighbour
+        return Load(sent, most_hops)
+
     def _timed(self, parts: list[list[Load]]) -> Transfer:
         sent = functools.reduce(np.add, (x.sent for part in parts for x in part), self.nothing())
         used = np.flatnonzero(sent.any(0)).tolist()
@@ -158,7 +188,7 @@ class Network:
 
     def _seconds(self, load: Load) -> float:
         """Latency, and the busiest link (jax-ml/scaling-book, sharding.md)."""
-        chip, sent, split = self.pod.chip, load.sent, self._between_slices
+        chip, sent, split = self.pod.chip, load.sent * self._slowness, self._between_slices
         link_rate = chip.link_gbps * 1e9 * chip.link_share
         busiest = max(
             sent[:, :2].max() / (link_rate * chip.die_link_speedup),

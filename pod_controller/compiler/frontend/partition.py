@@ -54,12 +54,12 @@ class Partitioned:
     result_shardings: list[bytes]
 
 
-def partition(whole: bytes, request: compiler_pb2.CompileRequest) -> Partitioned:
-    hlo = _run_passes(whole, request)
+def partition(whole: bytes, count: int, request: compiler_pb2.CompileRequest) -> Partitioned:
+    hlo = _run_passes(whole, count, request)
     module = HloModule.from_serialized_hlo_module_proto(hlo)
     parameters: list[Any] = []
     results: list[Any] = []
-    if len(request.devices) > 1:
+    if count > 1:
         parameters = module.spmd_parameters_shardings or []
         if output := module.spmd_output_sharding:
             results = output.tuple_shardings or [output]
@@ -70,8 +70,7 @@ def partition(whole: bytes, request: compiler_pb2.CompileRequest) -> Partitioned
     )
 
 
-def _run_passes(whole: bytes, request: compiler_pb2.CompileRequest) -> bytes:
-    count = len(request.devices)
+def _run_passes(whole: bytes, count: int, request: compiler_pb2.CompileRequest) -> bytes:
     options = backend.get_compile_options(
         num_replicas=1,
         num_partitions=count,

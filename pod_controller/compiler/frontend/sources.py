@@ -21,7 +21,7 @@ def user_line(location: Any) -> str:
 @functools.cache
 def _distance_from_user(file: str) -> int:
     parts = PurePath(file).parts
-    if parts[-2:] == ("podsim", "_estimate.py"):
+    if parts[-2:] in (("podsim", "_estimate.py"), ("podsim", "_submission.py")):
         return 3
     for at, part in enumerate(parts[:-1]):
         if part in ("site-packages", "dist-packages"):

@@ -16,6 +16,7 @@ from pod_controller.compiler.passes import (
     matmul_fusion,
     order,
     overlap,
+    reassociate,
     reduce_scatter,
     tile,
 )
@@ -27,6 +28,7 @@ Pass = Callable[[Block], Block]
 def lower(main: Block, chip: Chip, partitions: int) -> Block:
     main = _everywhere(
         main,
+        reassociate.add_before_reducing,
         partial(reduce_scatter.form_reduce_scatters, partitions=partitions),
         graph.remove_dead_ops,
         graph.fill_in_sources,

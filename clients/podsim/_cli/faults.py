@@ -1,0 +1,60 @@
+"""`podsim fault`."""
+
+from typing import Annotated
+
+import typer
+
+from podsim._cli import options
+from podsim._cli.options import Address
+
+app = options.group("Break a chip or a link, now or at a step of a job.")
+
+Chip = Annotated[int, typer.Argument(metavar="N")]
+OneEnd = Annotated[int, typer.Argument(metavar="A")]
+OtherEnd = Annotated[int, typer.Argument(metavar="B")]
+AtStep = Annotated[
+    int | None, typer.Option(metavar="STEP", help="Wait until a job starts this step.")
+]
+
+
+@app.command()
+def kill_chip(
+    context: typer.Context, chip: Chip, at_step: AtStep = None, address: Address = None
+) -> None:
+    """Kill a chip's process. The pod replaces it."""
+    options.connect(context, address).faults.kill_chip(chip, at_step=at_step)
+
+
+@app.command()
+def freeze_chip(
+    context: typer.Context, chip: Chip, at_step: AtStep = None, address: Address = None
+) -> None:
+    """Stop a chip's process. The pod notices after 5 s, and replaces it."""
+    options.connect(context, address).faults.freeze_chip(chip, at_step=at_step)
+
+
+@app.command()
+def cut_link(
+    context: typer.Context, a: OneEnd, b: OtherEnd, at_step: AtStep = None, address: Address = None
+) -> None:
+    """Cut the link between two neighbouring chips. Traffic goes around it."""
+    options.connect(context, address).faults.cut_link(a, b, at_step=at_step)
+
+
+@app.command()
+def slow_link(
+    context: typer.Context,
+    a: OneEnd,
+    b: OtherEnd,
+    factor: Annotated[float, typer.Argument(metavar="FACTOR")],
+    at_step: AtStep = None,
+    address: Address = None,
+) -> None:
+    """Make a link FACTOR times slower, in modelled time."""
+    options.connect(context, address).faults.slow_link(a, b, factor, at_step=at_step)
+
+
+@app.command()
+def repair(context: typer.Context, at_step: AtStep = None, address: Address = None) -> None:
+    """Restore every link, and drop the faults that are waiting."""
+    options.connect(context, address).faults.repair(at_step=at_step)

@@ -1,0 +1,73 @@
+"""`podsim jobs`."""
+
+import dataclasses
+import datetime
+import json
+from typing import Annotated
+
+import typer
+
+from pod_proto import pod_pb2
+from podsim._cli import options
+from podsim._cli.options import Address, AsJson, printable
+from podsim._controller import say
+from podsim._job import JobStatus
+
+app = options.group("List, show and cancel a pod's jobs.")
+
+JobId = Annotated[str, typer.Argument(metavar="ID")]
+
+
+@app.command("list")
+def list_jobs(context: typer.Context, address: Address = None, as_json: AsJson = False) -> None:
+    """List the jobs, oldest first."""
+    with options.connect(context, address) as pod:
+        listed = pod._client.call(pod._client.stub.ListJobs, pod_pb2.Empty()).jobs
+    statuses = list(map(JobStatus._from_proto, listed))
+    if as_json:
+        print(json.dumps(list(map(dataclasses.asdict, statuses)), indent=2))
+        return
+    rows = [
+        [each.id, each.state, _progress(each), str(each.restarts), _when(each), each.name]
+        for each in statuses
+    ]
+    options.print_table(["id", "state", "step", "restarts", "submitted", "name"], rows)
+
+
+@app.command()
+def show(
+    context: typer.Context, job_id: JobId, address: Address = None, as_json: AsJson = False
+) -> None:
+    """Show a job's state, what has happened to it, and its report."""
+    with options.connect(context, address) as pod:
+        job = pod.job(job_id)
+        status, report = job.status(), job.report()
+    if as_json:
+        print(json.dumps(dataclasses.asdict(status) | {"report": report.to_dict()}, indent=2))
+        return
+    lines = [
+        f"{status.id} {printable(status.name)}",
+        f"{status.state} on {status.slice}, step {_progress(status)}, {status.restarts} restart(s)",
+        *[f"error: {status.error}"] * bool(status.error),
+        *(f"note: {note}" for note in status.notes),
+        *(f"checkpoint: {file}" for file in status.checkpoints),
+        *["", str(report)] * bool(report.programs),
+    ]
+    print(*map(printable, "\n".join(lines).split("\n")), sep="\n")
+
+
+@app.command()
+def cancel(context: typer.Context, job_id: JobId, address: Address = None) -> None:
+    """Cancel a job. A running one saves a checkpoint first."""
+    with options.connect(context, address) as pod:
+        job = pod.job(job_id)
+        job.cancel()
+        say(f"job {job.id} has ended: {job.status().state}")
+
+
+def _progress(status: JobStatus) -> str:
+    return f"{status.step}/{status.steps}" if status.kind == "training" else "-"
+
+
+def _when(status: JobStatus) -> str:
+    return f"{datetime.datetime.fromtimestamp(status.submitted_at):%Y-%m-%d %H:%M:%S}"

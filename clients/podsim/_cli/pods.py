@@ -1,0 +1,153 @@
+"""`podsim up`, `status` and `down`."""
+
+import contextlib
+import json
+import signal
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import psutil
+import typer
+
+from chip_worker.hardware import CUT, Slice, format_bytes, parse_slice
+from pod_proto import channels, pod_pb2
+from pod_proto.settings import Settings
+from podsim import _folders
+from podsim._cli import options
+from podsim._cli.options import Address, AsJson, ChipFile, NumSlices, RayAddress, SliceName
+from podsim._client import Client
+from podsim._controller import Controller, absolute, say
+from podsim._errors import PodsimError, Unreachable
+from podsim._pod import connect
+
+_END_SECONDS = 10
+
+
+def up(
+    slice_name: SliceName,
+    num_slices: NumSlices = 1,
+    chip: ChipFile = None,
+    ray_address: RayAddress = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep jobs and checkpoints there, beyond the pod's end."),
+    ] = None,
+    host: Annotated[
+        str, typer.Option(metavar="H", help="Listen there. Nothing is encrypted.")
+    ] = channels.LOOPBACK,
+    port: Annotated[
+        int, typer.Option(metavar="P", min=0, max=65535, help="The default is any free one.")
+    ] = 0,
+    foreground: Annotated[
+        bool, typer.Option("--foreground", help="Stay, and end the pod on Ctrl-C or SIGTERM.")
+    ] = False,
+) -> None:
+    """Start a pod that serves jobs and scripts until `podsim down`, and print its address."""
+    settings = Settings(
+        parse_slice(slice_name, num_slices, chip).to_json(),
+        ray_address=ray_address,
+        state_folder=absolute(state_dir),
+        host=host.strip("[]"),
+        port=port,
+    )
+    controller = Controller(settings, detached=not foreground)
+    if not state_dir:
+        say("jobs and checkpoints will go when the pod does. --state-dir keeps them.")
+    if host not in (channels.LOOPBACK, "localhost"):
+        say(f"clients elsewhere need {_folders.TOKEN_VARIABLE}, from {controller.folder}/token")
+    print(controller.address, flush=True)
+    if foreground:
+        _stay(controller)
+
+
+def _stay(controller: Controller) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            if controller.process.wait():
+                raise typer.Exit(1)
+    finally:
+        controller.stop()
+
+
+def status(address: Address = None, as_json: AsJson = False) -> None:
+    """Show a pod's chips, links and queue."""
+    with connect(address) as pod:
+        facts = _facts(pod._client)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    described = facts["slice"]
+    print(f"{described['name']} at {facts['address']}: {described['devices']} devices")
+    print(f"state folder: {facts['state_dir']}")
+    print(f"jobs: {facts['running']} running, {facts['queued']} queued")
+    for link in facts["faulty_links"]:
+        state = f"{link['factor']:g} times slower" if link["factor"] else "cut"
+        print(f"link {'-'.join(map(str, link['chips']))}: {state}")
+    for fault in facts["waiting_faults"]:
+        print(f"at step {fault['at_step']}:", fault["kind"], *fault["chips"])
+    rows = [
+        [str(each[key]) for key in ("chip", "state", "address", "replacements")]
+        + [format_bytes(each["hbm_used_bytes"])]
+        for each in facts["chips"]
+    ]
+    options.print_table(["chip", "state", "address", "replaced", "HBM used"], rows)
+
+
+def _facts(client: Client) -> dict[str, Any]:
+    found = client.status()
+    pod, answering = Slice.from_json(found.slice), {chip.chip for chip in found.chips}
+    states = [job.state for job in client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs]
+    return {
+        "address": client.address,
+        "slice": pod.to_dict(),
+        "state_dir": found.state_folder,
+        "running": states.count("running"),
+        "queued": states.count("queued"),
+        "chips": [
+            {
+                "chip": chip,
+                "state": "up" if chip in answering else "silent" if address else "starting",
+                "address": address,
+                "replacements": found.replacements[chip],
+                "hbm_used_bytes": sum(client.memory(x).used_bytes for x in pod.devices_of(chip)),
+            }
+            for chip, address in enumerate(found.chip_addresses)
+        ],
+        "faulty_links": [
+            {"chips": ends, "factor": None if factor == CUT else factor}
+            for *ends, factor in pod.faults
+        ],
+        "waiting_faults": [
+            {
+                "kind": pod_pb2.Fault.Kind.Name(fault.kind).lower().replace("_", "-"),
+                "chips": list(fault.chips),
+                "at_step": fault.at_step,
+            }
+            for fault in found.waiting_faults
+        ],
+    }
+
+
+def down(address: Address = None) -> None:
+    """End a pod. Its unfinished jobs go on when a pod next starts on its state folder."""
+    address = address or _folders.only_pod()
+    folder = _folders.folder_of(address)
+    leader = folder and _folders.leader(folder)
+    client = Client(address, _folders.find_token(address))
+    try:
+        client.call(client.stub.ShutDown, pod_pb2.Empty(), _END_SECONDS)
+    except Unreachable:
+        if not leader:
+            raise
+        with contextlib.suppress(psutil.NoSuchProcess):
+            leader.terminate()
+    finally:
+        client.close()
+    deadline = time.monotonic() + _END_SECONDS
+    while folder and folder.exists():
+        if time.monotonic() > deadline:
+            raise PodsimError(f"The pod at {address} has not ended after {_END_SECONDS} s.")
+        time.sleep(0.05)
+    say(f"the pod at {address} is down")

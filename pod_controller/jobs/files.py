@@ -1,0 +1,126 @@
+"""A job's folder: its inputs, until it ends, and its last two checkpoints."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from chip_worker import dtypes, encoding
+from chip_worker.dtypes import Array
+from chip_worker.errors import Code, PodError
+from chip_worker.hardware import format_bytes
+from pod_proto import checkpoints
+from pod_proto.checkpoints import Checkpoint
+from pod_proto.job_pb2 import JobSpec
+
+_KEPT_CHECKPOINTS = 2
+_UNFINISHED = ".unfinished-"  # What a folder's name starts with until all of it is on disk.
+
+
+def sweep(state_folder: Path) -> None:
+    """Removes what a controller was writing when it was killed."""
+    for pattern in (f"jobs/{_UNFINISHED}*", f"jobs/*/{_UNFINISHED}*"):
+        for folder in list(state_folder.glob(pattern)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class JobFiles:
+    def __init__(self, state_folder: Path, job: str) -> None:
+        self.folder = state_folder / "jobs" / job
+        self._inputs = self.folder / "inputs"
+
+    async def receive(self, spec: JobSpec, module: bytes, pieces: AsyncIterator[bytes]) -> None:
+        """Stores the program, and the bytes of the state and the data. Raises OSError."""
+        size = _size(spec)
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        if size + len(module) > (free := shutil.disk_usage(self.folder.parent).free):
+            needed = format_bytes(size + len(module))
+            raise OSError(f"it takes {needed}, and the disk has {format_bytes(free)} free")
+        with _drafting(self.folder) as draft:
+            inputs = draft / self._inputs.name
+            inputs.mkdir()
+            (inputs / "program").write_bytes(module)
+            with (inputs / "arrays").open("wb") as file:
+                async for piece in pieces:
+                    if file.write(piece) and file.tell() > size:
+                        break
+                if file.tell() != size:
+                    message = f"The job's arrays have {size} bytes, but {file.tell()} were sent."
+                    raise PodError(Code.INVALID_ARGUMENT, message)
+            await asyncio.to_thread(_sync, *inputs.iterdir(), inputs, draft)
+            draft.rename(self.folder)
+        _sync(self.folder.parent, self.folder.parent.parent)
+
+    def program(self) -> bytes:
+        return (self._inputs / "program").read_bytes()
+
+    def inputs(self, spec: JobSpec) -> tuple[list[Array], list[Array]]:
+        """The initial state and the data, mapped and not yet read."""
+        file = self._inputs / "arrays"
+        if file.stat().st_size != _size(spec):
+            raise OSError(f"{file} has {file.stat().st_size} bytes, and should have {_size(spec)}")
+        content = np.memmap(file, np.uint8, "r") if _size(spec) else np.empty(0, np.uint8)
+        arrays = []
+        for value in (encoding.decode_type(each.type) for each in (*spec.state, *spec.data)):
+            arrays.append(dtypes.from_bytes(content[: value.host_bytes], value.dtype, value.shape))
+            content = content[value.host_bytes :]
+        return arrays[: len(spec.state)], arrays[len(spec.state) :]
+
+    def delete_inputs(self) -> None:
+        shutil.rmtree(self._inputs, ignore_errors=True)
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.folder.glob("step-*.safetensors"))
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Raises OSError, and then leaves the earlier checkpoints as they were."""
+        file = self.folder / f"step-{checkpoint.step:010}.safetensors"
+        with _drafting(file) as draft:
+            checkpoints.save(checkpoint, draft / "checkpoint")
+            _sync(draft / "checkpoint")
+            (draft / "checkpoint").rename(file)
+        _sync(self.folder)
+        for old in self.checkpoints()[:-_KEPT_CHECKPOINTS]:
+            old.unlink()
+
+    def newest(self, note: Callable[[str], None]) -> tuple[Checkpoint, bytes] | None:
+        """The newest checkpoint that is whole, and its file's content."""
+        for file in reversed(self.checkpoints()):
+            try:
+                content = file.read_bytes()
+                return checkpoints.load(content), content
+            except checkpoints.CheckpointError as error:
+                note(f"The checkpoint {file.name} {error}.")
+                with contextlib.suppress(OSError):  # So that it takes no whole one's place.
+                    file.rename(file.with_suffix(".damaged"))
+            except OSError as error:
+                note(f"The checkpoint {file.name} cannot be read: {error.strerror}.")
+        return None
+
+
+def _size(spec: JobSpec) -> int:
+    return sum(encoding.decode_type(each.type).host_bytes for each in (*spec.state, *spec.data))
+
+
+@contextlib.contextmanager
+def _drafting(target: Path) -> Iterator[Path]:
+    draft = target.with_name(_UNFINISHED + target.stem)
+    draft.mkdir(exist_ok=True)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,38 @@
+"""What a client asks of the controller that it starts. It is a file in the pod's folder."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Self
+
+from pod_proto import channels
+
+_FILE = "settings.json"
+_DETACHED = "detached"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    slice: str  # See Slice.to_json.
+    estimating: bool = False  # Then the controller has no chips.
+    max_steps: int | None = None
+    ray_address: str | None = None
+    state_folder: str | None = None  # An absolute path.
+    host: str = channels.LOOPBACK
+    port: int = 0
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE).write_text(json.dumps(dataclasses.asdict(self)))
+
+    @staticmethod
+    def detach(folder: Path) -> None:
+        """Lets the pod outlive the process that started it."""
+        (folder / _DETACHED).touch()
+
+    @staticmethod
+    def is_detached(folder: Path) -> bool:
+        return (folder / _DETACHED).exists()
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / _FILE).read_text()))

@@ -1,0 +1,179 @@
+"""A pod on a Ray cluster of two hosts: two network namespaces, joined by a virtual cable."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import training
+from chip_worker.errors import PodError
+from chip_worker.hardware import parse_slice
+from helpers import PODSIM, ROOT, eventually, require, write_script
+from pod_controller.runtime import cluster
+
+HEAD, WORKER = "10.77.0.1", "10.77.0.2"
+RAY = Path(sys.executable).with_name("ray")
+
+
+def node(name, chips=None):
+    return cluster.Node(name, name, name, chips, 2**40)
+
+
+def test_chips_go_to_few_nodes_that_declare_them_or_else_to_all():
+    def shares(*nodes):
+        return {x.id: count for x, count in cluster.share_out(parse_slice("v5e-8"), nodes).items()}
+
+    assert shares(node("a"), node("b"), node("c")) == {"a": 3, "b": 3, "c": 2}
+    assert shares(node("a"), node("b", 4), node("c", 6), node("d", 2)) == {"c": 6, "b": 2}
+    with pytest.raises(PodError, match="has 6 `chip` resources free: 4 on a, 2 on b"):
+        shares(node("a", 4), node("b", 2), node("c"))
+
+
+def test_a_node_gets_a_compact_block_of_chips():
+    pod = parse_slice("v5p:4x4x4")
+    order = cluster.neighbourly_order(pod, range(64))
+    blocks = np.array([pod.chip_position(chip) for chip in order]).reshape(8, 8, 4)
+    assert sorted(order) == list(range(64))
+    assert (np.ptp(blocks, axis=1) == [1, 1, 1, 0]).all()
+
+
+class Hosts:
+    def __init__(self, folder):
+        self.folder = folder
+        self.names = {host: f"podsim-{secrets.token_hex(4)}" for host in (HEAD, WORKER)}
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        self.environment = os.environ | {
+            "HOME": str(folder),
+            "PYTHONPATH": str(ROOT / "tests/support"),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+
+    def run(self, host, *command, check=True, **environment):
+        inside = ["ip", "netns", "exec", self.names[host], *map(str, command)]
+        with tempfile.TemporaryFile("w+") as output:  # A daemon would hold a pipe open.
+            streams = {"stdout": output, "stderr": output}
+            status = subprocess.call(inside, env=self.environment | environment, **streams)
+            output.seek(0)
+            text = output.read()
+        assert (status == 0) == check, text
+        return text
+
+    def wire(self):
+        for name in self.names.values():
+            subprocess.run(["ip", "netns", "add", name], check=True)
+        peer = "peer", "name", "cable", "netns", self.names[WORKER]
+        self.run(HEAD, "ip", "link", "add", "cable", "type", "veth", *peer)
+        for host in self.names:
+            self.run(host, "ip", "address", "add", f"{host}/24", "dev", "cable")
+            for link in ("lo", "cable"):
+                self.run(host, "ip", "link", "set", link, "up")
+
+    def start_ray(self, host, *options, **environment):
+        head = "--head", "--include-dashboard=false", f"--temp-dir={self.folder}"
+        role = head if host == HEAD else [f"--address={HEAD}:6379"]
+        sizes = "--num-cpus=0", "--num-gpus=0", "--object-store-memory=80000000"
+        self.run(
+            host, RAY, "start", *role, f"--node-ip-address={host}", *sizes, *options, **environment
+        )
+
+    def processes(self, host):
+        listing = ["ip", "netns", "pids", self.names[host]]
+        return list(map(int, subprocess.run(listing, capture_output=True).stdout.split()))
+
+    def chips(self, host):
+        count = 0
+        for process in self.processes(host):
+            with contextlib.suppress(psutil.Error):
+                count += "ChipServer" in " ".join(psutil.Process(process).cmdline())
+        return count
+
+    def dismantle(self):
+        for host, name in self.names.items():
+            for process in self.processes(host):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL)
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+@pytest.fixture
+def hosts():
+    require(os.geteuid() == 0 and shutil.which("ip"), "root and iproute2")
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        made = Hosts(Path(folder))
+        try:
+            made.wire()
+            yield made
+        finally:
+            made.dismantle()
+
+
+UP = *PODSIM, "up", "--ray-address", f"{HEAD}:6379"
+
+CLIENT = """
+import json, sys, jax, podsim, training
+jax.config.update("jax_default_matmul_precision", "highest")
+pod = podsim.connect(sys.argv[1])
+pod.faults.freeze_chip(3, at_step=6)
+job = training.mlp().submit(pod, steps=8, checkpoint_every=4, strategy="dp")
+print(json.dumps([training.losses(job), job.status().restarts]))
+"""
+
+
+@pytest.mark.slow
+def test_a_job_trains_across_two_nodes(hosts, highest):
+    for host in (HEAD, WORKER):
+        hosts.start_ray(host, '--resources={"chip": 2, "TPU": 0}')
+    assert "has 4 `chip` resources free" in hosts.run(HEAD, *UP, "--slice", "v5e-8", check=False)
+    address = f"{HEAD}:8470"
+    hosts.run(HEAD, *UP, "--slice", "v5e-4", "--host", HEAD, "--port", 8470)
+    try:
+        facts = json.loads(hosts.run(HEAD, *PODSIM, "status", "--json", "--address", address))
+        placed = [chip["address"].partition(":")[0] for chip in facts["chips"]]
+        assert placed == [HEAD, HEAD, WORKER, WORKER]
+
+        def bytes_from_worker():
+            (cable,) = json.loads(
+                hosts.run(WORKER, "ip", "-json", "-stats", "link", "show", "cable")
+            )
+            return cable["stats64"]["tx"]["bytes"]
+
+        before, task = bytes_from_worker(), training.mlp()
+        client = write_script(hosts.folder, CLIENT)
+        losses, restarts = json.loads(hosts.run(HEAD, sys.executable, client, address))
+        np.testing.assert_allclose(losses, task.on_cpu(8)[1], rtol=1e-4)
+        assert restarts == 1
+        # Half of the sum of the gradients is made on each side, and half is passed on.
+        assert bytes_from_worker() - before > 8 * task.parameter_bytes
+        assert hosts.chips(WORKER) == 2
+    finally:
+        hosts.run(HEAD, *PODSIM, "down", "--address", address)
+    eventually(lambda: hosts.chips(HEAD) + hosts.chips(WORKER) == 0)
+    hosts.run(HEAD, RAY, "health-check", "--address", f"{HEAD}:6379")  # The cluster lives on.
+
+
+@pytest.mark.slow
+def test_nodes_that_lack_memory_or_this_podsim_are_named(hosts):
+    other = hosts.folder / "site" / "podsim-0.0.1.dist-info"
+    other.mkdir(parents=True)
+    (other / "METADATA").write_text("Metadata-Version: 2.1\nName: podsim\nVersion: 0.0.1\n")
+    hosts.start_ray(HEAD, "--memory=100000000", '--resources={"TPU": 0}')
+    hosts.start_ray(WORKER, '--resources={"TPU": 0}', PYTHONPATH=str(other.parent))
+    started = time.monotonic()
+    complaint = hosts.run(HEAD, *UP, "--slice", "v5e-4", check=False)
+    assert time.monotonic() - started < 30
+    assert "95.37 MiB of memory free, and its 2 chips need 128.00 MiB" in complaint
+    assert complaint.index(HEAD) < complaint.index("MiB") < complaint.index(WORKER)
+    assert "has podsim 0.0.1" in complaint
