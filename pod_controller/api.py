@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import grpc
@@ -16,6 +16,7 @@ from pod_controller.faults import Faults
 from pod_controller.jobs.files import JobFiles
 from pod_controller.jobs.job import Job, has_ended
 from pod_controller.jobs.queue import Queue
+from pod_controller.monitoring.snapshot import Monitor
 from pod_controller.runtime.fleet import Fleet
 from pod_controller.runtime.runtime import Runtime
 from pod_proto import channels, compiler_pb2, pod_pb2, pod_pb2_grpc
@@ -23,6 +24,11 @@ from pod_proto.job_pb2 import JobStatus
 from pod_proto.pod_pb2 import Empty, JobName
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def _pieces(content: bytes) -> Iterator[pod_pb2.Piece]:
+    for start in range(0, len(content), channels.PIECE_BYTES):
+        yield pod_pb2.Piece(data=content[start : start + channels.PIECE_BYTES])
 
 
 class EstimatingService(pod_pb2_grpc.PodServicer):
@@ -75,6 +81,17 @@ class EstimatingService(pod_pb2_grpc.PodServicer):
             await self._runtime.recorder.settle()
             return pod_pb2.Report(json=json.dumps(self._runtime.recorder.to_dict()))
 
+    async def GetTrace(
+        self, request: pod_pb2.ReportRequest, context: Context
+    ) -> AsyncIterator[pod_pb2.Piece]:
+        async with self._answering(context):
+            for piece in _pieces(await self._trace(request.job)):
+                yield piece
+
+    async def _trace(self, job: str) -> bytes:
+        await self._runtime.recorder.settle()
+        return self._runtime.recorder.to_trace()
+
     async def Estimate(
         self, request: compiler_pb2.CompileRequest, context: Context
     ) -> pod_pb2.Report:
@@ -93,12 +110,15 @@ class PodService(EstimatingService):
         fleet: Fleet,
         faults: Faults,
         queue: Queue,
+        monitor: Monitor,
     ) -> None:
         super().__init__(runtime, backend, token)
         self.is_shutting_down = asyncio.Event()
+        self.ports = pod_pb2.Ports()
         self._fleet = fleet
         self._faults = faults
         self._queue = queue
+        self._monitor = monitor
 
     async def GetStatus(
         self, request: pod_pb2.StatusRequest, context: Context
@@ -191,9 +211,19 @@ class PodService(EstimatingService):
         self, request: JobName, context: Context
     ) -> AsyncIterator[pod_pb2.Piece]:
         async with self._answering(context):
-            content = await self._queue.newest_checkpoint(request.id)
-            for start in range(0, len(content), channels.PIECE_BYTES):
-                yield pod_pb2.Piece(data=content[start : start + channels.PIECE_BYTES])
+            for piece in _pieces(await self._queue.newest_checkpoint(request.id)):
+                yield piece
+
+    async def _trace(self, job: str) -> bytes:
+        return await (self._queue.trace(job) if job else super()._trace(job))
+
+    async def GetSnapshot(self, request: Empty, context: Context) -> pod_pb2.Report:
+        async with self._answering(context):
+            return pod_pb2.Report(json=json.dumps(self._monitor.snapshot()))
+
+    async def GetPorts(self, request: Empty, context: Context) -> pod_pb2.Ports:
+        async with self._answering(context):
+            return self.ports
 
     async def InjectFault(self, request: pod_pb2.Fault, context: Context) -> Empty:
         async with self._answering(context):

@@ -2,18 +2,15 @@
 
 import asyncio
 import os
-import socket
 import sys
 import threading
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
-from chip_worker.errors import Code, PodError
+from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
-from pod_controller import lifetime
+from pod_controller import lifetime, listeners
 from pod_controller.api import EstimatingService, PodService
 from pod_controller.backend.service import BackendService
 from pod_controller.compiler.process import Compiler
@@ -21,25 +18,19 @@ from pod_controller.events import Events
 from pod_controller.faults import Faults
 from pod_controller.jobs.queue import Queue
 from pod_controller.jobs.store import Store
+from pod_controller.monitoring.snapshot import Monitor
 from pod_controller.runtime.chips import Chips
 from pod_controller.runtime.engine import Engine
 from pod_controller.runtime.fleet import Fleet
 from pod_controller.runtime.host import require_room_for_chips
 from pod_controller.runtime.runtime import Runtime
 from pod_controller.runtime.steps import StepLimit
-from pod_proto import channels, ifrt_pb2, ifrt_pb2_grpc, pod_pb2, pod_pb2_grpc
+from pod_proto import channels
 from pod_proto.settings import Settings
 
 _JOIN_SECONDS = 20
 
 _ZEROS = "an estimate computes nothing, so every value that the script reads back is zero"
-
-# JAX sends each shard of each array as a call of its own, and does not retry a refused one.
-_SERVER_OPTIONS = (
-    *channels.OPTIONS,
-    ("grpc.server.max_pending_requests", 1 << 20),
-    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
-)
 
 
 class Controller:
@@ -51,7 +42,7 @@ class Controller:
         self._pod = Slice.from_json(self._settings.slice)
         self._token = (folder / "token").read_text()
         self._compiler = Compiler(folder / "compiler.log")
-        _require_free(self._settings.host, self._settings.port)
+        listeners.require_free_ports(self._settings)
 
     async def serve_estimates(self) -> None:
         events, most_steps = self._events, self._settings.max_steps
@@ -62,7 +53,9 @@ class Controller:
         backend = self._backend(runtime)
         # gRPC answers the calls about jobs with UNIMPLEMENTED.
         service = EstimatingService(runtime, backend, self._token)  # type: ignore[abstract]
-        await (await self._open(service, backend)).wait_for_termination()
+        server, port = await listeners.grpc_server(self._settings, service, backend)
+        await self._open(server, port)
+        await server.wait_for_termination()
 
     async def serve(self) -> None:
         """Returns when the pod is shut down."""
@@ -73,13 +66,20 @@ class Controller:
         await compiler_started
         runtime, faults = Runtime(Chips(fleet), self._compiler), Faults(fleet)
         queue, backend = Queue(store, runtime, faults), self._backend(runtime)
-        service = PodService(runtime, backend, self._token, fleet, faults, queue)
-        server = await self._open(service, backend)
-        duties = runtime.engine.supervise(), queue.serve(), service.is_shutting_down.wait()
-        tasks = [asyncio.create_task(duty) for duty in duties]
+        monitor = Monitor(runtime, fleet, queue)
+        service = PodService(runtime, backend, self._token, fleet, faults, queue, monitor)
+        server, port = await listeners.grpc_server(self._settings, service, backend)
+        service.ports = listeners.serve_monitors(self._settings, server, port, monitor)
+        await self._open(server, port)
+        duties = runtime.engine.supervise, queue.serve, monitor.run, service.is_shutting_down.wait
+        tasks = [asyncio.create_task(duty()) for duty in duties]
         for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
         await server.stop(grace=1)
+
+    async def _open(self, server: grpc.aio.Server, port: int) -> None:
+        await server.start()
+        self._events.send(address=channels.reachable_address(self._settings.host, port))
 
     def _backend(self, runtime: Runtime) -> BackendService:
         return BackendService(runtime, self._token, lambda text: self._events.send(warning=text))
@@ -110,36 +110,6 @@ class Controller:
         fleet = Fleet(pod, chips, self._token)
         await fleet.link(addresses)
         return fleet
-
-    async def _open(self, service: EstimatingService, backend: BackendService) -> grpc.aio.Server:
-        """Only after Ray has started: it forks, which can deadlock once gRPC has its threads."""
-        server, checks = grpc.aio.server(options=_SERVER_OPTIONS), health.aio.HealthServicer()
-        ifrt_pb2_grpc.add_GrpcIfrtServiceServicer_to_server(backend, server)
-        pod_pb2_grpc.add_PodServicer_to_server(service, server)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        files = (pod_pb2.DESCRIPTOR, ifrt_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR)
-        names = [each.full_name for file in files for each in file.services_by_name.values()]
-        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
-        for name in ("", *names):
-            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-        host = self._settings.host
-        port = server.add_insecure_port(channels.join_address(host, self._settings.port))
-        await server.start()
-        self._events.send(address=channels.reachable_address(host, port))
-        return server
-
-
-def _require_free(host: str, port: int) -> None:
-    """Better now than after the user has waited for the chips."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except (OSError, TypeError) as error:
-        raise PodError(
-            Code.FAILED_PRECONDITION,
-            f"Cannot listen on {channels.join_address(host, port)}: {error}. "
-            "Choose another host or port.",
-        ) from None
 
 
 async def serve_or_explain(folder: Path, events: Events) -> None:

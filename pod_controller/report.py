@@ -10,8 +10,10 @@ from chip_worker import encoding
 from chip_worker.errors import PodError
 from chip_worker.hardware import Faults, Slice
 from chip_worker.hbm import Hbm, Resident
+from pod_controller.compiler.cost import mxu
 from pod_controller.runtime import shards
 from pod_proto.compiler_pb2 import Compiled, Part
+from pod_proto.trace_pb2 import Trace
 
 
 class ProgramRecord:
@@ -24,7 +26,7 @@ class ProgramRecord:
         self._observed = 0  # Executions whose chips have said what they did,
         # and how often each part ran in all of those, under each state of the links.
         self._counts: collections.Counter[tuple[Faults, int]] = collections.Counter()
-        self._latest: dict[tuple[Faults, int], int] = {}
+        self.latest: dict[tuple[Faults, int], int] = {}  # The same, of the last one.
         self._timings: dict[Faults, Sequence[Part]] = {}
         self._awaited: dict[Faults, asyncio.Future[None]] = {}
 
@@ -43,12 +45,15 @@ class ProgramRecord:
         if pending := [each for each in self._awaited.values() if not each.done()]:
             await asyncio.wait(pending)
 
-    def _part(self, faults: Faults, at: int) -> Part:
+    @property
+    def is_settled(self) -> bool:
+        return all(each.done() for each in self._awaited.values())
+
+    def part(self, faults: Faults, at: int) -> Part:
         return self._timings.get(faults, self.compiled.parts)[at]
 
-    @property
-    def latest_seconds(self) -> float:
-        return sum(self._part(*key).seconds * count for key, count in self._latest.items())
+    def latest_total(self, field: str) -> float:
+        return float(sum(getattr(self.part(*key), field) * n for key, n in self.latest.items()))
 
     def note_need(self, hbm_bytes: int) -> None:
         self._needed_bytes = max(self._needed_bytes, hbm_bytes)
@@ -61,15 +66,15 @@ class ProgramRecord:
         parts = self.compiled.parts
         slowest = max(devices, key=lambda ran: sum(parts[at].seconds * ran[at] for at in ran))
         self._observed += 1
-        self._latest = {(faults, at): count for at, count in {0: 1, **slowest}.items() if count}
-        self._counts.update(self._latest)
+        self.latest = {(faults, at): count for at, count in {0: 1, **slowest}.items() if count}
+        self._counts.update(self.latest)
 
     def to_dict(self, limit: int) -> dict[str, Any]:
         compiled, memory = self.compiled, self.compiled.memory
         counts = {key: total / self._observed for key, total in sorted(self._counts.items())} or {
             ((), at): part.assumed_count for at, part in enumerate(compiled.parts)
         }
-        weighted = [(self._part(*key), count) for key, count in counts.items() if count]
+        weighted = [(self.part(*key), count) for key, count in counts.items() if count]
 
         def total(field: str) -> float:
             return float(sum(getattr(part, field) * count for part, count in weighted))
@@ -102,10 +107,22 @@ class ProgramRecord:
             "assumptions": [] if self._observed else list(compiled.assumptions),
         }
 
+    def to_trace(self) -> Trace.Program:
+        """With the links as they were at its last execution."""
+        compiled, faults = self.compiled, next(iter(self.latest), ((), 0))[0]
+        program = Trace.Program(
+            name=compiled.name, executions=self._executions, devices=compiled.devices
+        )
+        for at, part in enumerate(compiled.parts):
+            ran = sum(count for (_, which), count in self._counts.items() if which == at)
+            times = ran / self._observed if self._observed else part.assumed_count
+            program.parts.add(times=times, timeline=self.part(faults, at).timeline)
+        return program
+
     def _collectives(self, counts: Mapping[tuple[Faults, int], float]) -> list[dict[str, Any]]:
         found: dict[tuple[int, int], dict[str, Any]] = {}
         for (faults, at), count in counts.items():
-            for place, each in enumerate(self._part(faults, at).collectives):
+            for place, each in enumerate(self.part(faults, at).collectives):
                 new = {
                     name: getattr(each, name) for name in ("op", "bytes", "group_size", "source")
                 }
@@ -143,6 +160,14 @@ class Recorder:
     async def settle(self) -> None:
         for record in list(self._records.values()):
             await record.settle()
+
+    def to_trace(self) -> bytes:
+        programs = (record.to_trace() for record in self._records.values())
+        return Trace(
+            slice=self._pod.to_json(),
+            peak_flops=mxu.peak_flops(self._pod.chip),
+            programs=[program for program in programs if program.executions],
+        ).SerializeToString()
 
     def to_dict(self) -> dict[str, Any]:
         programs = [record.to_dict(self._pod.chip.hbm_bytes) for record in self._records.values()]

@@ -45,6 +45,21 @@ class Client:
         reply = self.call(self.stub.GetReport, pod_pb2.ReportRequest(job=job), None)
         return Report._from_dict(json.loads(reply.json))
 
+    def trace(self, job: str = "") -> bytes:
+        pieces = self.stream(self.stub.GetTrace, pod_pb2.ReportRequest(job=job))
+        return b"".join(piece.data for piece in pieces)
+
+    def metrics_url(self) -> str:
+        return (
+            f"http://{self._beside(self.call(self.stub.GetPorts, pod_pb2.Empty()).metrics)}/metrics"
+        )
+
+    def tpu_info_address(self) -> str:
+        return self._beside(self.call(self.stub.GetPorts, pod_pb2.Empty()).tpu_info)
+
+    def _beside(self, port: int) -> str:
+        return f"{self.address.rpartition(':')[0]}:{port}"
+
     def estimate(self, request: compiler_pb2.CompileRequest) -> Report:
         return Report._from_dict(json.loads(self.call(self.stub.Estimate, request, None).json))
 

@@ -1,10 +1,13 @@
 """The handle on a job."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 from pod_proto import checkpoints, job_pb2, pod_pb2
+from podsim import _xprof
 from podsim._client import Client
 from podsim._controller import say
 from podsim._errors import PodsimError, Unreachable
@@ -107,6 +110,15 @@ class Job:
     def report(self) -> Report:
         """What a step costs on the real slice, and how the controller sharded it."""
         return self._client.report(self.id)
+
+    def trace(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the modelled timeline for `xprof --logdir FOLDER`, and returns the new file.
+
+        A training job that has not made a step yet is waited for.
+        """
+        if self.status().kind == "training":
+            next(self._updates(after_step=0), None)
+        return _xprof.write(self._client.trace(self.id), folder)
 
     def cancel(self) -> None:
         """Returns once the job has ended. A running job saves a checkpoint first, if it can."""

@@ -42,6 +42,16 @@ class Pod:
         return self._client.address
 
     @property
+    def metrics_url(self) -> str:
+        """What Prometheus scrapes."""
+        return self._client.metrics_url()
+
+    @property
+    def tpu_info_address(self) -> str:
+        """The `addr` for the functions of `tpu_info.metrics`."""
+        return self._client.tpu_info_address()
+
+    @property
     def faults(self) -> Faults:
         return Faults(self._client)
 

@@ -21,7 +21,7 @@ def summarize(report: "Report") -> str:
     pod = report.slice
     name = pod.name if pod.num_slices == 1 else f"{pod.num_slices} x {pod.name}"
     total = sum(map(_total_seconds, report.programs))
-    lines = [f"On a real {name}, this would take {_time(total)} of modelled device time."]
+    lines = [f"On a real {name}, this would take {format_time(total)} of modelled device time."]
     notable = sum(_total_seconds(program) >= _LEAST_SHARE * total for program in report.programs)
     largest = report.programs[: min(max(notable, 1), _SHOWN)]
     too_large = [x for x in report.programs if not x.fits and x not in largest][:_SHOWN]
@@ -42,7 +42,9 @@ def _describe_sharding(sharding: "Sharding") -> Iterator[str]:
         mesh = ", ".join(f"{name}={size}" for name, size in each.mesh.items() if size > 1)
         figures = ""
         if each.seconds is not None and each.peak_hbm_bytes is not None:
-            figures = f"{_time(each.seconds)} (modelled), {format_bytes(each.peak_hbm_bytes)}: "
+            figures = (
+                f"{format_time(each.seconds)} (modelled), {format_bytes(each.peak_hbm_bytes)}: "
+            )
         yield f"  mesh     {mesh or 'one device':<18} {figures}{each.verdict}"
     largest = sorted(sharding.arrays, key=lambda array: -math.prod(array.shape))
     for array in largest[:_SHOWN_ARRAYS]:
@@ -63,8 +65,8 @@ def _total_seconds(program: "Program") -> float:
 def _describe(program: "Program") -> Iterator[str]:
     yield f"{program.name}, {program.executions} execution{'s' * (program.executions != 1)}"
     yield (
-        f"  time     {_time(program.seconds)} each (modelled), "
-        f"of which {_time(program.exposed_comm_seconds)} waits for transfers"
+        f"  time     {format_time(program.seconds)} each (modelled), "
+        f"of which {format_time(program.exposed_comm_seconds)} waits for transfers"
     )
     yield (
         f"  compute  {program.flops:.3g} FLOPs per device, "
@@ -87,7 +89,7 @@ def _describe(program: "Program") -> Iterator[str]:
         dearest = max(group, key=lambda each: each.seconds)
         yield (
             f"  network  {sum(each.count for each in group):g} x {op} over {size} devices, "
-            f"{_time(sum(each.seconds for each in group))}"
+            f"{format_time(sum(each.seconds for each in group))}"
             + f", most at {dearest.source}"
             * bool(dearest.source)
         )
@@ -95,7 +97,7 @@ def _describe(program: "Program") -> Iterator[str]:
         yield f"  note     {assumption}"
 
 
-def _time(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.2f} {unit}"

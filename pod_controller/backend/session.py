@@ -39,6 +39,7 @@ class Session:
         self._respond = respond
         self._arrays: dict[int, Sequence[Shard] | PodError] = {}
         self._executables: dict[int, Executable] = {}
+        self._names: set[str] = set()  # Of the programs that it has compiled.
         self._statuses: dict[int, Outcome] = {}
         self._tracebacks: list[int] = []  # The client's, which it leaks unless they are released.
         self._sequence = itertools.count()
@@ -233,6 +234,10 @@ class Session:
             raise PodError(Code.UNIMPLEMENTED, "podsim does not support host callbacks.")
         for warning in executable.compiled.warnings:
             self._warn(warning)
+        # JAX's eager ops share their names too, but few of them multiply matrices.
+        if any(part.flops for part in executable.compiled.parts):
+            self._runtime.compiler.recompilations += executable.compiled.name in self._names
+            self._names.add(executable.compiled.name)
         handle = next(self._handles)
         self._executables[handle] = executable
         return messages.describe_executable(executable, handle)

@@ -67,6 +67,7 @@ def plan_memory(main: Block, placement: Placement) -> MemoryPlan:
         aliased_bytes=aliased,
         peak_bytes=arguments + max(peak.growth, outputs - aliased),
         host_bytes=_peak(main, (), _Memory(lambda value: value.host_bytes, is_hbm=False)).growth,
+        vmem_bytes=max((op.get("vmem_bytes", 0) for op in main.walk()), default=0),
         largest=[
             MemoryPlan.Array(type=str(x), bytes=size, unpadded_bytes=x.host_bytes, source=source)
             for size, x, source in largest

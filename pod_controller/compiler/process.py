@@ -6,6 +6,7 @@ import os
 import signal
 import struct
 import sys
+import time
 from pathlib import Path
 
 from chip_worker.errors import Code, PodError
@@ -25,6 +26,9 @@ class Compiler:
         self._turn = asyncio.Lock()
         self._process: asyncio.subprocess.Process | None = None
         self._programs = 0
+        self.compilations = 0
+        self.wall_seconds = 0.0
+        self.recompilations = 0  # Its callers count these, since only they can tell.
 
     async def start(self) -> None:
         async with self._turn:
@@ -39,7 +43,10 @@ class Compiler:
             is_gone = self._process is None or self._process.returncode is not None
             if is_gone or self._programs >= MOST_PROGRAMS:
                 await self._replace()
+            started = time.monotonic()
             reply = await self._ask(request)
+            self.compilations += 1
+            self.wall_seconds += time.monotonic() - started
         if reply.HasField("failure"):
             raise PodError.from_proto(reply.failure)
         return reply.compiled

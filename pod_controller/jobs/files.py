@@ -1,9 +1,10 @@
-"""A job's folder: its inputs, until it ends, and its last two checkpoints."""
+"""A job's folder: its last two checkpoints, and its inputs or, once it has ended, its trace."""
 
 import asyncio
 import contextlib
 import os
 import shutil
+import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
@@ -72,6 +73,18 @@ class JobFiles:
 
     def delete_inputs(self) -> None:
         shutil.rmtree(self._inputs, ignore_errors=True)
+
+    def save_trace(self, trace: bytes) -> None:
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        self.folder.mkdir(exist_ok=True)  # A script has had none.
+        (self.folder / "trace").write_bytes(zlib.compress(trace, 1))
+
+    def trace(self) -> bytes:
+        """It is empty if none was stored."""
+        try:
+            return zlib.decompress((self.folder / "trace").read_bytes())
+        except (OSError, zlib.error):
+            return b""
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""

@@ -1,7 +1,9 @@
 """A job that has not ended, as the queue, its own work and its watchers share it."""
 
 import asyncio
+import dataclasses
 import json
+import time
 from collections.abc import Awaitable, Callable
 
 from pod_controller.jobs.files import JobFiles
@@ -15,6 +17,20 @@ _KEPT_NOTES = 20
 
 def has_ended(status: JobStatus) -> bool:
     return status.state not in ("queued", "running")
+
+
+@dataclasses.dataclass
+class Progress:
+    """What this controller has seen of a job, for the metrics."""
+
+    status: JobStatus
+    at: float = dataclasses.field(default_factory=time.time)  # Of its start, or its last step.
+    checkpoints: int = 0
+    # The rest are of its last step.
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    modelled_seconds: float | None = None
+    wall_seconds: float | None = None
+    mxu_utilization: float | None = None
 
 
 class Job:
@@ -32,6 +48,7 @@ class Job:
         self.files = JobFiles(store.folder, record.status.id)
         self.runtime = runtime.with_own_report()
         self.work = work
+        self.progress = Progress(record.status)
         self.cancelling = asyncio.Event()
         self.changed = asyncio.Event()  # It is set once, and replaced.
 

@@ -1,6 +1,7 @@
 """Jobs take turns on the pod, in the order in which they came."""
 
 import asyncio
+import collections
 import contextlib
 import json
 import secrets
@@ -11,13 +12,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from chip_worker.errors import Code, PodError
 from pod_controller.faults import Faults
 from pod_controller.jobs import checks, files, strategies, training
-from pod_controller.jobs.job import Job, has_ended
+from pod_controller.jobs.job import Job, Progress, has_ended
 from pod_controller.jobs.store import Store
 from pod_controller.runtime.runtime import Runtime
 from pod_proto.job_pb2 import JobRecord, JobSpec, JobStatus
 from pod_proto.pod_pb2 import Updates
 
 MOST_WAITING = 1000
+MONITORED_JOBS = 10  # The last to have started. More would make the metrics grow without end.
 
 # For a cancelled job to finish its step and save it, or a script to exit.
 _GRACE_SECONDS = 5
@@ -27,6 +29,7 @@ class Queue:
     def __init__(self, store: Store, runtime: Runtime, faults: Faults) -> None:
         self.store = store
         self.jobs: dict[str, Job] = {}  # Those that have not ended.
+        self.recent = collections.deque[Progress](maxlen=MONITORED_JOBS)
         self._runtime = runtime
         self._faults = faults
         self._waiting: asyncio.Queue[Job] = asyncio.Queue()
@@ -140,6 +143,13 @@ class Queue:
             raise PodError(Code.FAILED_PRECONDITION, message)
         return found[1]
 
+    async def trace(self, job: str) -> bytes:
+        self.record(job)  # It refuses what is not a job's id.
+        if unfinished := self.jobs.get(job):
+            await unfinished.runtime.recorder.settle()
+            return unfinished.runtime.recorder.to_trace()
+        return files.JobFiles(self.store.folder, job).trace()
+
     def close(self) -> None:
         """Stores what there is, and tells watchers not to wait."""
         self._is_closed = True
@@ -170,6 +180,8 @@ class Queue:
         job.publish()
         with contextlib.suppress(OSError):
             self.store.flush()
+        job.progress.at = time.time()
+        self.recent.append(job.progress)
         work = asyncio.ensure_future(job.work(job))
         cancelling = asyncio.ensure_future(job.cancelling.wait())
         await asyncio.wait([work, cancelling], return_when=asyncio.FIRST_COMPLETED)
@@ -178,6 +190,8 @@ class Queue:
             task.cancel()
         await asyncio.wait([work])
         await job.update_report()
+        with contextlib.suppress(OSError):
+            job.files.save_trace(job.runtime.recorder.to_trace())
         if work.cancelled() or job.status.cancelling:
             self._end(job, "cancelled")
         elif error := work.exception():

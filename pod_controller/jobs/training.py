@@ -1,6 +1,7 @@
 """The loop that trains a job, and takes it up again from a checkpoint when a chip is lost."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Sequence
 
 from chip_worker import encoding
@@ -11,6 +12,7 @@ from pod_controller.jobs import arrays, strategies
 from pod_controller.jobs.arrays import Placed, Sharded
 from pod_controller.jobs.batches import Batches
 from pod_controller.jobs.job import Job
+from pod_controller.report import ProgramRecord
 from pod_controller.runtime import shards
 from pod_controller.runtime.shards import Executable, Shard
 from pod_proto.checkpoints import Checkpoint
@@ -113,6 +115,7 @@ class _Attempt:
 
     async def _make_step(self, step: int, faults: Faults) -> None:
         runtime, executable, count = self._runtime, self._executable, len(self._state)
+        started = time.monotonic()
         batch = [
             placed.scatter(runtime, whole, self._held)
             for placed, whole in zip(self._placed_batch, await self._draw(step), strict=True)
@@ -130,12 +133,17 @@ class _Attempt:
         self._hold_only(self._state)
         record = runtime.recorder.record(executable.fingerprint, executable.compiled)
         await record.settle()
-        if step > self._job.status.step:  # Otherwise it is being made again.
-            self._job.status.step = step
-            values = [float(each.item()) for each in metrics]
-            self._job.publish(
-                Updates.Update(step=step, seconds=record.latest_seconds, metrics=values)
-            )
+        values = [float(each.item()) for each in metrics]
+        self._publish(step, values, record, time.monotonic() - started)
+
+    def _publish(self, step: int, values: list[float], record: ProgramRecord, wall: float) -> None:
+        job, progress, seconds = self._job, self._job.progress, record.latest_total("seconds")
+        progress.at, progress.wall_seconds, progress.modelled_seconds = time.time(), wall, seconds
+        progress.mxu_utilization = record.latest_total("mxu_seconds") / (seconds or 1)
+        if step > job.status.step:  # Otherwise it is being made again.
+            job.status.step = step
+            progress.metrics = dict(zip(self._spec.metrics, values, strict=True))
+            job.publish(Updates.Update(step=step, seconds=seconds, metrics=values))
 
     async def _draw(self, step: int) -> list[Array]:
         def draw() -> list[Array]:
@@ -170,5 +178,6 @@ class _Attempt:
             job.note(f"The checkpoint of step {step} could not be written: {error}.")
             return False
         job.record.fruitless_restarts = 0
+        job.progress.checkpoints += 1
         job.publish()
         return True

@@ -40,6 +40,10 @@ class Chips(Engine):
     def pod(self) -> Slice:
         return self.fleet.pod
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._runs)
+
     async def supervise(self) -> None:
         """Runs for ever: sends what has been freed, and watches runs that take long."""
         self.spawn(self.fleet.replace_lost_chips())

@@ -40,6 +40,10 @@ class Engine:
         """With the faults that its links have now."""
         return self._pod
 
+    @property
+    def is_busy(self) -> bool:
+        return False
+
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)  # The event loop's own reference is weak.

@@ -5,8 +5,7 @@ the same in a run and in an estimate. Only the `Engine` differs.
 """
 
 import copy
-import functools
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 
 from chip_worker.dtypes import Array
 from chip_worker.errors import Code, PodError
@@ -14,6 +13,7 @@ from chip_worker.hardware import Faults
 from chip_worker.hbm import Hbm, Resident
 from chip_worker.program import Value
 from pod_controller.compiler.process import Compiler
+from pod_controller.monitoring.meter import Meter
 from pod_controller.report import ProgramRecord, Recorder
 from pod_controller.runtime import shards
 from pod_controller.runtime.engine import Engine, Execution
@@ -30,6 +30,7 @@ class Runtime:
         self.steps = steps
         self.hbm = [Hbm(device, pod.chip.hbm_bytes) for device in range(pod.devices)]
         self.recorder = Recorder(pod)
+        self.meter = Meter(pod)
 
     def with_own_report(self) -> "Runtime":
         """The same devices and memory, for one job."""
@@ -86,6 +87,7 @@ class Runtime:
         record.note_execution()
         for device in devices:
             self.hbm[device].note_peak(growth)
+            self.meter.note_hbm(device, self.hbm[device].used + growth)
         for shard in (shard for at in donated for shard in arguments[at]):
             shard.release()
 
@@ -93,7 +95,12 @@ class Runtime:
         results = [self._shards(devices, *result, outcome) for result in executable.results]
         for shard in (shard for result in results if ancestry for shard in result):
             shard.ancestry = ancestry
-        on_counts = functools.partial(record.note_what_ran, self._time_faults(executable, record))
+        faults = self._time_faults(executable, record)
+
+        def on_counts(counts: Sequence[Mapping[int, int]]) -> None:
+            record.note_what_ran(faults, counts)
+            self.meter.note_execution(record)
+
         self.engine.execute(owner, Execution(executable, arguments, results, outcome, on_counts))
         return results, outcome
 

@@ -257,7 +257,7 @@ Global___Port: _TypeAlias = Port  # noqa: Y015
 
 @_typing.final
 class MemoryPlan(_message.Message):
-    """Bytes for one device. All but `host_bytes` are padded bytes of HBM."""
+    """Bytes for one device. Unless they say otherwise, they are padded bytes of HBM."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -293,6 +293,7 @@ class MemoryPlan(_message.Message):
     PEAK_BYTES_FIELD_NUMBER: _builtins.int
     HOST_BYTES_FIELD_NUMBER: _builtins.int
     LARGEST_FIELD_NUMBER: _builtins.int
+    VMEM_BYTES_FIELD_NUMBER: _builtins.int
     argument_bytes: _builtins.int
     output_bytes: _builtins.int
     aliased_bytes: _builtins.int
@@ -301,6 +302,8 @@ class MemoryPlan(_message.Message):
     """Arguments included."""
     host_bytes: _builtins.int
     """The RAM that emulating the program takes, beyond its arguments."""
+    vmem_bytes: _builtins.int
+    """The tiles of its largest kernel."""
     @_builtins.property
     def largest(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryPlan.Array]:
         """Of those that the program makes and has alive at its peak."""
@@ -314,10 +317,11 @@ class MemoryPlan(_message.Message):
         peak_bytes: _builtins.int = ...,
         host_bytes: _builtins.int = ...,
         largest: _abc.Iterable[Global___MemoryPlan.Array] | None = ...,
+        vmem_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "host_bytes", b"host_bytes", "largest", b"largest", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "host_bytes", b"host_bytes", "largest", b"largest", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "vmem_bytes", b"vmem_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,6 +402,8 @@ class Part(_message.Message):
     HOST_BYTES_FIELD_NUMBER: _builtins.int
     COLLECTIVES_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    VECTOR_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMELINE_FIELD_NUMBER: _builtins.int
     assumed_count: _builtins.float
     """In an estimate."""
     seconds: _builtins.float
@@ -408,6 +414,9 @@ class Part(_message.Message):
     hbm_bytes: _builtins.float
     host_bytes: _builtins.float
     """Over PCIe."""
+    vector_seconds: _builtins.float
+    timeline: _builtins.bytes
+    """A Region, which the controller passes on unopened."""
     @_builtins.property
     def collectives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Collective]: ...
     @_builtins.property
@@ -424,10 +433,12 @@ class Part(_message.Message):
         host_bytes: _builtins.float = ...,
         collectives: _abc.Iterable[Global___Collective] | None = ...,
         links: _abc.Iterable[Global___Part.Link] | None = ...,
+        vector_seconds: _builtins.float = ...,
+        timeline: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_count", b"assumed_count", "collectives", b"collectives", "exposed_seconds", b"exposed_seconds", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "host_bytes", b"host_bytes", "links", b"links", "mxu_seconds", b"mxu_seconds", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_count", b"assumed_count", "collectives", b"collectives", "exposed_seconds", b"exposed_seconds", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "host_bytes", b"host_bytes", "links", b"links", "mxu_seconds", b"mxu_seconds", "seconds", b"seconds", "timeline", b"timeline", "vector_seconds", b"vector_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -201,6 +201,28 @@ class Updates(_message.Message):
 Global___Updates: _TypeAlias = Updates  # noqa: Y015
 
 @_typing.final
+class Ports(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    METRICS_FIELD_NUMBER: _builtins.int
+    TPU_INFO_FIELD_NUMBER: _builtins.int
+    metrics: _builtins.int
+    tpu_info: _builtins.int
+    def __init__(
+        self,
+        *,
+        metrics: _builtins.int = ...,
+        tpu_info: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "tpu_info", b"tpu_info"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ports: _TypeAlias = Ports  # noqa: Y015
+
+@_typing.final
 class Piece(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -296,7 +318,7 @@ class Report(_message.Message):
 
     JSON_FIELD_NUMBER: _builtins.int
     json: _builtins.str
-    """docs/estimating.md describes it."""
+    """docs/estimating.md describes a report, and monitoring/snapshot.py a snapshot."""
     def __init__(
         self,
         *,

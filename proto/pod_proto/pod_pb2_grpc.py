@@ -51,6 +51,11 @@ class PodStub:
                 request_serializer=pod__proto_dot_pod__pb2.ReportRequest.SerializeToString,
                 response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
                 _registered_method=True)
+        self.GetTrace = channel.unary_stream(
+                '/podsim.Pod/GetTrace',
+                request_serializer=pod__proto_dot_pod__pb2.ReportRequest.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Piece.FromString,
+                _registered_method=True)
         self.Estimate = channel.unary_unary(
                 '/podsim.Pod/Estimate',
                 request_serializer=pod__proto_dot_compiler__pb2.CompileRequest.SerializeToString,
@@ -91,10 +96,20 @@ class PodStub:
                 request_serializer=pod__proto_dot_pod__pb2.JobName.SerializeToString,
                 response_deserializer=pod__proto_dot_pod__pb2.Piece.FromString,
                 _registered_method=True)
+        self.GetSnapshot = channel.unary_unary(
+                '/podsim.Pod/GetSnapshot',
+                request_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
+                _registered_method=True)
         self.InjectFault = channel.unary_unary(
                 '/podsim.Pod/InjectFault',
                 request_serializer=pod__proto_dot_pod__pb2.Fault.SerializeToString,
                 response_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                _registered_method=True)
+        self.GetPorts = channel.unary_unary(
+                '/podsim.Pod/GetPorts',
+                request_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Ports.FromString,
                 _registered_method=True)
         self.ShutDown = channel.unary_unary(
                 '/podsim.Pod/ShutDown',
@@ -120,6 +135,13 @@ class PodServicer:
 
     def GetReport(self, request, context):
         """Of a job, or of every program that JAX has run here outside one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTrace(self, request, context):
+        """The bytes of a Trace, of the same.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -177,7 +199,20 @@ class PodServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSnapshot(self, request, context):
+        """What the metrics say.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def InjectFault(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPorts(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -206,6 +241,11 @@ def add_PodServicer_to_server(servicer, server):
                     servicer.GetReport,
                     request_deserializer=pod__proto_dot_pod__pb2.ReportRequest.FromString,
                     response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
+            ),
+            'GetTrace': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetTrace,
+                    request_deserializer=pod__proto_dot_pod__pb2.ReportRequest.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Piece.SerializeToString,
             ),
             'Estimate': grpc.unary_unary_rpc_method_handler(
                     servicer.Estimate,
@@ -247,10 +287,20 @@ def add_PodServicer_to_server(servicer, server):
                     request_deserializer=pod__proto_dot_pod__pb2.JobName.FromString,
                     response_serializer=pod__proto_dot_pod__pb2.Piece.SerializeToString,
             ),
+            'GetSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSnapshot,
+                    request_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
+            ),
             'InjectFault': grpc.unary_unary_rpc_method_handler(
                     servicer.InjectFault,
                     request_deserializer=pod__proto_dot_pod__pb2.Fault.FromString,
                     response_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+            ),
+            'GetPorts': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPorts,
+                    request_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Ports.SerializeToString,
             ),
             'ShutDown': grpc.unary_unary_rpc_method_handler(
                     servicer.ShutDown,
@@ -339,6 +389,33 @@ class Pod:
             '/podsim.Pod/GetReport',
             pod__proto_dot_pod__pb2.ReportRequest.SerializeToString,
             pod__proto_dot_pod__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTrace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/podsim.Pod/GetTrace',
+            pod__proto_dot_pod__pb2.ReportRequest.SerializeToString,
+            pod__proto_dot_pod__pb2.Piece.FromString,
             options,
             channel_credentials,
             insecure,
@@ -566,6 +643,33 @@ class Pod:
             _registered_method=True)
 
     @staticmethod
+    def GetSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/GetSnapshot',
+            pod__proto_dot_pod__pb2.Empty.SerializeToString,
+            pod__proto_dot_pod__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def InjectFault(request,
             target,
             options=(),
@@ -582,6 +686,33 @@ class Pod:
             '/podsim.Pod/InjectFault',
             pod__proto_dot_pod__pb2.Fault.SerializeToString,
             pod__proto_dot_pod__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPorts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/GetPorts',
+            pod__proto_dot_pod__pb2.Empty.SerializeToString,
+            pod__proto_dot_pod__pb2.Ports.FromString,
             options,
             channel_credentials,
             insecure,

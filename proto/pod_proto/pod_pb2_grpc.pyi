@@ -37,6 +37,8 @@ class PodStub:
     GetMemory: _grpc.UnaryUnaryMultiCallable[_pod_pb2.MemoryRequest, _pod_pb2.DeviceMemory]
     GetReport: _grpc.UnaryUnaryMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Report]
     """Of a job, or of every program that JAX has run here outside one."""
+    GetTrace: _grpc.UnaryStreamMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Piece]
+    """The bytes of a Trace, of the same."""
     Estimate: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]
     """Of one program, on any slice."""
     Submit: _grpc.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]
@@ -49,7 +51,10 @@ class PodStub:
     CancelJob: _grpc.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]
     ReadCheckpoint: _grpc.UnaryStreamMultiCallable[_pod_pb2.JobName, _pod_pb2.Piece]
     """The file of the job's newest checkpoint that is whole."""
+    GetSnapshot: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Report]
+    """What the metrics say."""
     InjectFault: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Fault, _pod_pb2.Empty]
+    GetPorts: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Ports]
     ShutDown: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Empty]
 
 @_typing.type_check_only
@@ -59,6 +64,8 @@ class PodAsyncStub(PodStub):
     GetMemory: _aio.UnaryUnaryMultiCallable[_pod_pb2.MemoryRequest, _pod_pb2.DeviceMemory]  # type: ignore[assignment]
     GetReport: _aio.UnaryUnaryMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Report]  # type: ignore[assignment]
     """Of a job, or of every program that JAX has run here outside one."""
+    GetTrace: _aio.UnaryStreamMultiCallable[_pod_pb2.ReportRequest, _pod_pb2.Piece]  # type: ignore[assignment]
+    """The bytes of a Trace, of the same."""
     Estimate: _aio.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]  # type: ignore[assignment]
     """Of one program, on any slice."""
     Submit: _aio.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]  # type: ignore[assignment]
@@ -71,7 +78,10 @@ class PodAsyncStub(PodStub):
     CancelJob: _aio.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]  # type: ignore[assignment]
     ReadCheckpoint: _aio.UnaryStreamMultiCallable[_pod_pb2.JobName, _pod_pb2.Piece]  # type: ignore[assignment]
     """The file of the job's newest checkpoint that is whole."""
+    GetSnapshot: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Report]  # type: ignore[assignment]
+    """What the metrics say."""
     InjectFault: _aio.UnaryUnaryMultiCallable[_pod_pb2.Fault, _pod_pb2.Empty]  # type: ignore[assignment]
+    GetPorts: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Ports]  # type: ignore[assignment]
     ShutDown: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Empty]  # type: ignore[assignment]
 
 class PodServicer(metaclass=_abc_1.ABCMeta):
@@ -96,6 +106,14 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
         """Of a job, or of every program that JAX has run here outside one."""
+
+    @_abc_1.abstractmethod
+    def GetTrace(
+        self,
+        request: _pod_pb2.ReportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pod_pb2.Piece], _abc.AsyncIterator[_pod_pb2.Piece]]:
+        """The bytes of a Trace, of the same."""
 
     @_abc_1.abstractmethod
     def Estimate(
@@ -158,11 +176,26 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         """The file of the job's newest checkpoint that is whole."""
 
     @_abc_1.abstractmethod
+    def GetSnapshot(
+        self,
+        request: _pod_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
+        """What the metrics say."""
+
+    @_abc_1.abstractmethod
     def InjectFault(
         self,
         request: _pod_pb2.Fault,
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.Empty, _abc.Awaitable[_pod_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def GetPorts(
+        self,
+        request: _pod_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Ports, _abc.Awaitable[_pod_pb2.Ports]]: ...
 
     @_abc_1.abstractmethod
     def ShutDown(

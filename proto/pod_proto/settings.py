@@ -20,6 +20,9 @@ class Settings:
     state_folder: str | None = None  # An absolute path.
     host: str = channels.LOOPBACK
     port: int = 0
+    # None is the usual port if that is free. Otherwise, and for 0, it is any.
+    metrics_port: int | None = 0
+    tpu_info_port: int | None = 0
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(dataclasses.asdict(self)))

@@ -50,6 +50,8 @@ def test_jobs_faults_and_status(service):
         (["status", "--address", "nowhere"], "HOST:PORT"),
         (["run", "--address", "POD", "--slice", "v5e-8", __file__], "only --address"),
         (["up", "--slice", "v5e-1", "--port", "PORT"], "Cannot listen on"),
+        (["up", "--slice", "v5e-1", "--metrics-port", "PORT"], "Cannot listen on"),
+        (["run", "--address", "POD", "--trace", __file__, __file__], "not a folder"),
         (["up", "--slice", "v5e-1", "--state-dir", __file__], "Cannot open the job store"),
         (["up", "--slice", "v5e-1", "--ray-address", "127.0.0.1:1"], "Could not join"),
     ],

@@ -95,9 +95,8 @@ def test_mapped_strided_and_wide_arrays_arrive_whole(service, tmp_path):
     expected = jax.tree.map(lambda x: x.max(0).astype("f4"), data)
     job = service.submit(step, jax.tree.map(np.zeros_like, expected), data, steps=1, batch_size=16)
     assert_close(job.result(), expected, 0)
-    assert [each.name for each in Path(job.status().checkpoints[0]).parent.iterdir()] == [
-        "step-0000000001.safetensors"
-    ]
+    left = {each.name for each in Path(job.status().checkpoints[0]).parent.iterdir()}
+    assert left == {"step-0000000001.safetensors", "trace"}
 
 
 def test_checkpoints_open_without_podsim(service):

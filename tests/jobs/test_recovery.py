@@ -60,7 +60,7 @@ def test_a_job_survives_its_controller_even_in_mid_checkpoint(tmp_path):
         assert (first.status().restarts, second.status().restarts) == (1, 0)
         assert f"{newest.name} is damaged" in first.status().notes[-1]
         assert first.report().sharding == chosen
-    assert sorted(each.suffix for each in folder.iterdir()) == [".damaged", *[".safetensors"] * 2]
+    assert sorted(each.suffix for each in folder.glob("*.*")) == [".damaged", *[".safetensors"] * 2]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from chip_worker.hardware import HardwareError
-from podsim._cli import faults, jobs, pods, scripts, slices
+from podsim._cli import faults, jobs, pods, scripts, slices, top
 from podsim._controller import say
 from podsim._errors import PodsimError
 
@@ -44,6 +44,7 @@ app.command(context_settings=_OPTIONS_FIRST)(scripts.estimate)
 app.command()(slices.slices)
 app.command()(pods.up)
 app.command()(pods.status)
+app.command()(top.top)
 app.command()(pods.down)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(faults.app, name="fault")

@@ -1,7 +1,7 @@
 """What several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -25,6 +25,10 @@ Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="The default is your only running pod.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def port_option(text: str) -> Any:
+    return typer.Option(metavar="P", min=0, max=65535, help=text)
 
 
 def group(description: str) -> typer.Typer:

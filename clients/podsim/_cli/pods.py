@@ -15,7 +15,15 @@ from pod_proto import channels, pod_pb2
 from pod_proto.settings import Settings
 from podsim import _folders
 from podsim._cli import options
-from podsim._cli.options import Address, AsJson, ChipFile, NumSlices, RayAddress, SliceName
+from podsim._cli.options import (
+    Address,
+    AsJson,
+    ChipFile,
+    NumSlices,
+    RayAddress,
+    SliceName,
+    port_option,
+)
 from podsim._client import Client
 from podsim._controller import Controller, absolute, say
 from podsim._errors import PodsimError, Unreachable
@@ -36,9 +44,9 @@ def up(
     host: Annotated[
         str, typer.Option(metavar="H", help="Listen there. Nothing is encrypted.")
     ] = channels.LOOPBACK,
-    port: Annotated[
-        int, typer.Option(metavar="P", min=0, max=65535, help="The default is any free one.")
-    ] = 0,
+    port: Annotated[int, port_option("For clients. The default is any free one.")] = 0,
+    metrics_port: Annotated[int | None, port_option("For Prometheus: 9464, if it is free.")] = None,
+    tpu_info_port: Annotated[int | None, port_option("For tpu-info: 8431, if it is free.")] = None,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay, and end the pod on Ctrl-C or SIGTERM.")
     ] = False,
@@ -50,8 +58,12 @@ def up(
         state_folder=absolute(state_dir),
         host=host.strip("[]"),
         port=port,
+        metrics_port=metrics_port,
+        tpu_info_port=tpu_info_port,
     )
     controller = Controller(settings, detached=not foreground)
+    with contextlib.closing(Client(controller.address, controller.token)) as client:
+        say(f"metrics are at {client.metrics_url()}, and tpu-info's at {client.tpu_info_address()}")
     if not state_dir:
         say("jobs and checkpoints will go when the pod does. --state-dir keeps them.")
     if host not in (channels.LOOPBACK, "localhost"):
@@ -80,6 +92,7 @@ def status(address: Address = None, as_json: AsJson = False) -> None:
         return
     described = facts["slice"]
     print(f"{described['name']} at {facts['address']}: {described['devices']} devices")
+    print(f"metrics: {facts['metrics_url']}, tpu-info: {facts['tpu_info_address']}")
     print(f"state folder: {facts['state_dir']}")
     print(f"jobs: {facts['running']} running, {facts['queued']} queued")
     for link in facts["faulty_links"]:
@@ -101,6 +114,8 @@ def _facts(client: Client) -> dict[str, Any]:
     states = [job.state for job in client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs]
     return {
         "address": client.address,
+        "metrics_url": client.metrics_url(),
+        "tpu_info_address": client.tpu_info_address(),
         "slice": pod.to_dict(),
         "state_dir": found.state_folder,
         "running": states.count("running"),

@@ -21,6 +21,8 @@ class Work:
     flops: int = 0
     mxu_seconds: float = 0  # What the products alone would take at the MXUs' peak rate.
     hbm_bytes: int = 0
+    vector_seconds: float = 0
+    dma_seconds: float = 0
 
 
 def hbm_seconds(read: float, written: float, chip: Chip) -> float:
@@ -63,7 +65,8 @@ class _Traffic:
         filled = [at for at in _starting_values(loop) if not self._can_overwrite(loop, at)]
         read = sum(self._fetched[loop.operands[at]] for at in filled)
         written = sum(self._stored(loop.results[at]) for at in filled)
-        return Work(hbm_seconds(read, written, chip), hbm_bytes=read + written)
+        seconds = hbm_seconds(read, written, chip)
+        return Work(seconds, hbm_bytes=read + written, dma_seconds=seconds)
 
     def kernel(self, op: Op, chip: Chip) -> Work:
         if _is_free(op, self._buffer_of, self._placement):
@@ -117,6 +120,7 @@ def _work(op: Op, reads: list[int], written: int, chip: Chip) -> Work:
     inner = op.regions[0].ops if op.name == "matmul_fusion" else (op,)
     clock = chip.clock_ghz * 1e9
     compute = sum(vector.cycles(each, chip) for each in inner if each.name not in movement.VIEWS)
+    vector_seconds = compute / clock
     flops, ideal, read, tiles = 0, 0.0, sum(reads), op.get("tiles", 1)
     for matmul in (each for each in inner if each.name in mxu_ops.RULES):
         product = mxu.product_of(matmul)
@@ -133,4 +137,5 @@ def _work(op: Op, reads: list[int], written: int, chip: Chip) -> Work:
     latency = chip.dma_microseconds * (bool(read) + bool(written))
     latency += chip.mxu_microseconds * bool(ideal)
     latency += chip.reduction_microseconds * any(map(vector.reduces, inner))
-    return Work(1e-6 * latency + max(times) + min(times) / steps, flops, ideal, read + written)
+    seconds = 1e-6 * latency + max(times) + min(times) / steps
+    return Work(seconds, flops, ideal, read + written, vector_seconds, times[1])

@@ -13,7 +13,7 @@ from chip_worker.dtypes import Array
 from chip_worker.network import collectives
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler import placement as places
-from pod_controller.compiler.cost import kernels
+from pod_controller.compiler.cost import kernels, timeline
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.placement import Placement
 from pod_proto import compiler_pb2
@@ -30,14 +30,20 @@ class _Tally:
     waiting_seconds: float = 0
     flops: float = 0
     mxu_seconds: float = 0
+    vector_seconds: float = 0
     hbm_bytes: float = 0
     transfers: dict[Op, float] = dataclasses.field(default_factory=dict)
+    slots: list[timeline.Slot] = dataclasses.field(default_factory=list)  # Its own ops'.
+
+    def add_work(self, work: "_Tally | kernels.Work", times: float = 1) -> None:
+        self.flops += times * work.flops
+        self.mxu_seconds += times * work.mxu_seconds
+        self.vector_seconds += times * work.vector_seconds
+        self.hbm_bytes += times * work.hbm_bytes
 
     def add(self, other: "_Tally", times: float) -> None:
         self.waiting_seconds += times * other.waiting_seconds
-        self.flops += times * other.flops
-        self.mxu_seconds += times * other.mxu_seconds
-        self.hbm_bytes += times * other.hbm_bytes
+        self.add_work(other, times)
         for op, count in other.transfers.items():
             self.transfers[op] = times * count
 
@@ -96,14 +102,19 @@ class Schedule:
                     free |= dict.fromkeys(resources, end)
                 for each in resources:
                     busy[each] += seconds
+                tally.slots.append(
+                    timeline.Slot(op, end - seconds, kernels.Work(seconds), resources)
+                )
             elif op.name not in ("case", "while") and costs[op].seconds == 0:
                 end = start  # A view of a transfer's result does not hold the core up.
             else:
                 work = costs.get(op, kernels.Work())
+                inner: list[timeline.Turns] = []
                 if op.name in ("case", "while"):
-                    seconds = work.seconds + self._control(op, tally, part, times)
+                    seconds = work.seconds + self._control(op, tally, part, times, inner)
                     work = dataclasses.replace(work, seconds=seconds)
-                tally.add(_Tally(0, 0, work.flops, work.mxu_seconds, work.hbm_bytes), 1)
+                tally.add_work(work)
+                tally.slots.append(timeline.Slot(op, max(start, now), work, inner=inner))
                 if start <= loaded:  # Waiting for HBM is not waiting for the network.
                     working += max(0, start - now)
                 end = now = max(start, now) + work.seconds
@@ -116,8 +127,13 @@ class Schedule:
             tally.hbm_bytes += sum(hbm.footprint(value.dtype, value.shape) for value in cached)
         return tally
 
-    def _control(self, op: Op, tally: _Tally, part: int, times: float) -> float:
-        """The seconds of a loop or branch. What the data decides goes into parts of its own."""
+    def _control(
+        self, op: Op, tally: _Tally, part: int, times: float, turns: list[timeline.Turns]
+    ) -> float:
+        """The seconds of a loop or branch, whose regions it adds to `tally` and `turns`.
+
+        What the data decides goes into parts of its own.
+        """
         seconds = 0.0
         if op.name == "while":
             body = op.regions[1]
@@ -131,6 +147,7 @@ class Schedule:
             for region, share in zip(op.regions, op["shares"].tolist(), strict=True):
                 inner = self._block(region, part, times * share)
                 tally.add(inner, share)
+                turns.append(timeline.Turns(share, inner.seconds, inner.slots))
                 seconds += share * inner.seconds
             return seconds
 
@@ -168,7 +185,11 @@ class Schedule:
             exposed_seconds=tally.waiting_seconds,
             flops=tally.flops,
             mxu_seconds=tally.mxu_seconds,
+            vector_seconds=tally.vector_seconds,
             hbm_bytes=tally.hbm_bytes,
+            timeline=timeline.encode(
+                timeline.Turns(1, tally.seconds, tally.slots), self._network.pod
+            ),
         )
         has_links = self._network.pod.chips <= _MOST_CHIPS_WITH_LINKS
         sent: Array = self._network.nothing()

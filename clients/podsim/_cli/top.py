@@ -1,0 +1,165 @@
+"""`podsim top`."""
+
+import collections
+import contextlib
+import json
+import math
+import time
+from typing import Annotated, Any
+
+import typer
+from rich.columns import Columns
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from chip_worker.hardware import format_bytes
+from pod_proto import pod_pb2
+from podsim._cli.options import Address, printable
+from podsim._pod import connect
+from podsim._summary import format_time
+
+_REFRESH_SECONDS = 1
+_HISTORY = 40
+_CELL = 14  # Columns for a chip.
+_LINK = 5  # And for the link beside it.
+_SPARKS = "▁▂▃▄▅▆▇█"
+
+Row = dict[str, Any]
+
+
+def top(
+    address: Address = None,
+    once: Annotated[bool, typer.Option("--once", help="Print one frame and exit.")] = False,
+) -> None:
+    """Watch a pod's torus and its running job, until Ctrl-C."""
+    console = Console()
+    with connect(address) as pod, contextlib.suppress(KeyboardInterrupt):
+        view, client = View(pod.address), pod._client
+
+        def frame() -> RenderableType:
+            return view.draw(json.loads(client.call(client.stub.GetSnapshot, pod_pb2.Empty()).json))
+
+        if once or not console.is_terminal:
+            console.print(frame())
+            return
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            while True:
+                live.update(frame(), refresh=True)
+                time.sleep(_REFRESH_SECONDS)
+
+
+class View:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._losses: collections.deque[tuple[str, int, float]] = collections.deque(maxlen=_HISTORY)
+
+    def draw(self, snapshot: dict[str, list[Row]]) -> RenderableType:
+        (pod,), chips = snapshot["pod"], snapshot["chips"]
+        links = {(each["chip"], each["neighbour"]): each for each in snapshot["links"]}
+        planes = collections.defaultdict(list)
+        for chip in chips:
+            planes[chip["slice_index"], chip["z"]].append(chip)
+        heading = (
+            f"{pod['slice']} ({pod['topology']}) at {self._address}   "
+            f"{sum(chip['up'] for chip in chips)}/{len(chips)} chips up   {pod['queued']} queued   "
+            f"{format_time(pod['modelled_seconds'])} modelled"
+        )
+        faults = [
+            f"link {a}-{b} is " + (f"{1 / x['health']:g} times slower" if x["up"] else "cut")
+            for (a, b), x in links.items()
+            if a < b and x["health"] < 1
+        ]
+        faults += [
+            f"chip {x['chip']} replaced {x['replacements']}x" for x in chips if x["replacements"]
+        ]
+        return Group(
+            Text(heading, "bold"),
+            *self._job(snapshot["jobs"][-1:]),
+            Text(", ".join(faults), "red"),
+            Text("Shares of modelled time: MXU on chips, the busier direction on links.", "dim"),
+            Text(),
+            Columns([_plane(x, links, len(planes) > 1) for x in planes.values()], padding=(1, 4)),
+        )
+
+    def _job(self, jobs: list[Row]) -> list[Text]:
+        if not jobs:
+            return [Text("No job has run.", "dim")]
+        (job,) = jobs
+        lines = [Text(f"{job['job_id']} {printable(job['job_name'])}: {job['state']}")]
+        if job["wall_seconds"] is None:
+            return lines
+        lines[0].append(f"   step {job['step']}/{job['steps']} ")
+        lines[0].append(_bar(job["step"] / job["steps"], 16), "green")
+        lines.append(
+            Text(
+                f"a step: {format_time(job['modelled_seconds'])} modelled, "
+                f"{format_time(job['wall_seconds'])} wall-clock   "
+                f"{job['checkpoints']} checkpoint(s)   {job['restarts']} restart(s)"
+            )
+        )
+        shown = sorted(job["metrics"].items(), key=lambda each: each[0] != "loss")[:4]
+        lines.append(Text("".join(f"{printable(key)} {value:.4g}   " for key, value in shown)))
+        if "loss" in job["metrics"]:
+            lines[-1].append(self._spark(job), "cyan")
+        return lines
+
+    def _spark(self, job: Row) -> str:
+        """The losses seen while this has been watching."""
+        if not self._losses or self._losses[-1][:2] != (job["job_id"], job["step"]):
+            self._losses.append((job["job_id"], job["step"], job["metrics"]["loss"]))
+        losses = [x for which, _, x in self._losses if which == job["job_id"] and math.isfinite(x)]
+        low, high = min(losses, default=0), max(losses, default=0)
+        return "".join(_SPARKS[round(7 * (x - low) / (high - low or 1))] for x in losses)
+
+
+def _plane(chips: list[Row], links: dict[tuple[int, int], Row], is_named: bool) -> Text:
+    """The chips of one z, with x across. A link that wraps round is drawn after the last chip."""
+    grid = {(chip["x"], chip["y"]): chip["chip"] for chip in chips}
+    across, down = (max(axis) + 1 for axis in zip(*grid, strict=True))
+
+    def link(chip: Row, right: int, below: int) -> Row | None:
+        x, y = chip["x"] + right, chip["y"] + below
+        if (right and x == across <= 2) or (below and y == down <= 2):
+            return None  # An axis of two has one link.
+        ends = chip["chip"], grid[x % across, y % down]
+        both = [links[each] for each in (ends, ends[::-1]) if each in links]
+        return max(both, key=lambda each: each["busy"], default=None)
+
+    lines = [Text(f"z = {chips[0]['z']}, slice {chips[0]['slice_index']}", "bold")] * is_named
+    for y in range(down):
+        band = [Text() for _ in range(4)]
+        for chip in chips[y * across : (y + 1) * across]:
+            beside = [Text(), _link(link(chip, 1, 0), "─"), Text(), Text()]
+            cell = [*_cell(chip), Text("  ") + _link(link(chip, 0, 1), "│")]
+            for line, left, right in zip(band, cell, beside, strict=True):
+                left.align("left", _CELL)
+                right.align("left", _LINK + 1)
+                line.append(left + right)
+        lines += band
+    plane = Text("\n").join(lines)
+    plane.no_wrap = True
+    return plane
+
+
+def _cell(chip: Row) -> list[Text]:
+    if not chip["up"]:
+        return [Text(f"chip {chip['chip']}", "bold white on red"), Text("DOWN", "red"), Text()]
+    return [
+        Text(f"chip {chip['chip']}".ljust(_CELL - 1), "bold reverse"),
+        Text.assemble((_bar(chip["mxu"], 7), "green"), f"{chip['mxu']:6.1%}"),
+        Text(f"{format_bytes(chip['hbm_used'])} HBM", "red" if chip["hbm_peak"] > 0.9 else ""),
+    ]
+
+
+def _link(link: Row | None, stroke: str) -> Text:
+    if not link:
+        return Text()
+    if not link["up"]:
+        return Text(f"{stroke}cut", "bold red")
+    return Text(f"{stroke}{link['busy']:.0%}", "red" if link["health"] < 1 else "cyan")
+
+
+def _bar(share: float, width: int) -> str:
+    filled = round(min(share, 1) * width)
+    return "█" * filled + "░" * (width - filled)

@@ -1,0 +1,96 @@
+"""Unrolls a program's modelled timeline into events."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+from pod_proto.trace_pb2 import Region, Span, Trace
+
+CORE, DMA = "core", "HBM DMA"
+
+_NEGLIGIBLE = 1e-12  # Seconds, and the resolution of a profile.
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    lane: str
+    start: float
+    seconds: float
+    span: Span
+    number: int  # The span's, in its program.
+    turns: float = 1  # Of the span, that this stands for.
+    is_wait: bool = False  # The core is waiting for the span, which is a transfer.
+
+
+def events_of(program: Trace.Program, most: int) -> tuple[list[Event], float]:
+    """The events of one execution, and its length.
+
+    A loop is drawn turn by turn if that keeps within about `most` spans. Otherwise it is drawn as
+    one turn, stretched, and so is a branch that some turns take. Either way the sums are right.
+    """
+    events: list[Event] = []
+    start, first_number = 0.0, 0
+    for part in program.parts:  # When those after the first run depends on the data.
+        region = Region.FromString(part.timeline)
+        region.times = part.times
+        events += _turns(region, start, 1, first_number, most)
+        start += region.times * region.seconds
+        first_number += _count(region)
+    return [event for event in events if event.seconds > _NEGLIGIBLE], start
+
+
+def _count(region: Region) -> int:
+    return sum(1 + sum(map(_count, span.regions)) for span in region.spans)
+
+
+def _turns(region: Region, start: float, scale: float, number: int, most: int) -> Iterator[Event]:
+    times = round(region.times)
+    if abs(region.times - times) > 1e-9 or times * _count(region) > most:
+        times, scale = 1, scale * region.times
+    for turn in range(times):
+        yield from _turn(
+            region, start + turn * scale * region.seconds, scale, number, most // times
+        )
+
+
+def _turn(region: Region, origin: float, scale: float, number: int, most: int) -> Iterator[Event]:
+    """One pass through a region, whose spans are numbered from `number`."""
+    transfers: list[tuple[float, Span, int]] = []  # With their ends.
+    ahead: dict[str, float] = collections.defaultdict(float)
+    now = 0.0
+
+    def event(
+        lane: str, start: float, end: float, span: Span, at: int, wait: bool = False
+    ) -> Event:
+        return Event(lane, origin + scale * start, scale * (end - start), span, at, scale, wait)
+
+    def wait_until(end: float) -> Iterator[Event]:
+        """Blames the transfer that ends then. The other gaps are left as idle time."""
+        for _, span, at in (x for x in reversed(transfers) if abs(x[0] - end) < _NEGLIGIBLE):
+            yield event(CORE, now, end, span, at, True)
+            return
+
+    total = _count(region) or 1
+    for span in region.spans:
+        end = span.start + span.seconds
+        if span.pipelined:  # It belongs to another turn, so it has a lane of its own.
+            for lane in (f"{lane}, for another turn" for lane in span.lanes):
+                yield event(lane, ahead[lane], ahead[lane] + span.seconds, span, number)
+                ahead[lane] += span.seconds
+                transfers.append((ahead[lane], span, number))
+        elif span.lanes:
+            yield from (event(lane, span.start, end, span, number) for lane in span.lanes)
+            transfers.append((end, span, number))
+        else:
+            if span.start > now + _NEGLIGIBLE:
+                yield from wait_until(span.start)
+            inside = end - sum(each.times * each.seconds for each in span.regions)
+            yield event(CORE, span.start, inside, span, number)
+            yield event(DMA, span.start, span.start + span.dma_seconds, span, number)
+            for each in span.regions:
+                share = most * _count(each) // total
+                yield from _turns(each, origin + scale * inside, scale, number + 1, share)
+                inside, number = inside + each.times * each.seconds, number + _count(each)
+            now = end
+        number += 1
+    yield from wait_until(region.seconds)

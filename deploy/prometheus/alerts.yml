@@ -1,0 +1,55 @@
+groups:
+  - name: podsim
+    rules:
+      - alert: PodsimChipDown
+        # A chip can be lost and replaced between two scrapes.
+        expr: podsim_chip_up == 0 or increase(podsim_chip_replacements_total[2m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: Chip {{ $labels.chip }} is down, or was in the last 2 minutes.
+
+      - alert: PodsimLinkDegraded
+        expr: podsim_link_health_ratio < 1
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The link from chip {{ $labels.chip }} to {{ $labels.neighbour }} has
+            {{ $value | humanizePercentage }} of its bandwidth.
+
+      - alert: PodsimHbmNearlyFull
+        expr: podsim_chip_hbm_peak_ratio > 0.9
+        for: 15s
+        labels:
+          severity: warning
+        annotations:
+          summary: Chip {{ $labels.chip }} peaks at {{ $value | humanizePercentage }} of its HBM.
+
+      - alert: PodsimJobStalled
+        # An emulated step can take minutes, so the limit grows with the job's own.
+        expr: >-
+          time() - podsim_job_progress_timestamp_seconds > 120
+          and podsim_job_running == 1
+          unless time() - podsim_job_progress_timestamp_seconds < 5 * podsim_job_step_wall_seconds
+        labels:
+          severity: warning
+        annotations:
+          summary: Job {{ $labels.job_id }} has made no step for {{ $value | humanizeDuration }}.
+
+      - alert: PodsimLossNotFinite
+        # Only NaN and infinity are not 0 when multiplied by 0. The job may have ended since.
+        expr: >-
+          podsim_job_metric{key=~"(?i).*loss.*"} * 0 != 0
+          and ignoring (key) time() - podsim_job_progress_timestamp_seconds < 300
+        labels:
+          severity: critical
+        annotations:
+          summary: The {{ $labels.key }} of job {{ $labels.job_id }} is not finite.
+
+      - alert: PodsimRepeatedRecompilation
+        expr: increase(podsim_recompilations_total[5m]) > 5
+        labels:
+          severity: warning
+        annotations:
+          summary: A script keeps compiling the same program. Pad its batches to a fixed shape.

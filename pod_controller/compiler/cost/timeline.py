@@ -1,0 +1,59 @@
+"""The schedule's decisions, kept for a profile: when each op starts, and what it occupies."""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
+
+from chip_worker.hardware import Slice
+from chip_worker.network import collectives
+from chip_worker.ops import mxu
+from chip_worker.program import Op
+from pod_controller.compiler.cost.kernels import Work
+from pod_proto.trace_pb2 import Region
+
+
+class Slot(NamedTuple):
+    op: Op
+    start: float
+    work: Work
+    resources: Collection[Hashable] | None = None  # Of a transfer.
+    inner: Sequence["Turns"] = ()
+
+
+class Turns(NamedTuple):
+    times: float
+    seconds: float
+    slots: Sequence[Slot]
+
+
+def encode(turns: Turns, pod: Slice) -> bytes:
+    axes = ["Link within the chip", *(f"Links along {axis}" for axis in "xyz"[: len(pod.topology)])]
+    lanes: dict[Hashable, str] = {"to_device": "PCIe from host", "to_host": "PCIe to host"}
+    lanes.update(enumerate([*axes, "Data-centre network"]))
+    region = Region()
+    _fill(region, turns, lanes)
+    return region.SerializeToString()
+
+
+def _fill(region: Region, turns: Turns, lanes: dict[Hashable, str]) -> None:
+    region.times, region.seconds = turns.times, turns.seconds
+    for op, start, work, resources, inner in (slot for slot in turns.slots if slot.work.seconds):
+        span = region.spans.add(
+            name=_name(op),
+            result=", ".join(map(str, op.results[:3])),
+            source=op.source,
+            start=start,
+            seconds=work.seconds,
+            flops=work.flops,
+            bytes=work.hbm_bytes if resources is None else collectives.payload_bytes(op),
+            dma_seconds=work.dma_seconds,
+            lanes=sorted(lanes[each] for each in resources or ()),
+            pipelined=bool(op.get("pipelined")),
+        )
+        for each in (each for each in inner if each.times and each.seconds):
+            _fill(span.regions.add(), each, lanes)
+
+
+def _name(op: Op) -> str:
+    if op.name == "matmul_fusion":
+        return next(each.name for each in op.regions[0].ops if each.name in mxu.RULES)
+    return op.name

@@ -1,0 +1,92 @@
+"""Adds up what executions cost in the model: in all, and over the last few seconds."""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Iterable
+
+from chip_worker.hardware import Faults, Slice
+from pod_controller.report import ProgramRecord
+from pod_proto.compiler_pb2 import Part
+
+# Wall-clock. Shares are those of the executions that ended within it.
+WINDOW_SECONDS = 5
+
+Key = tuple[str, object]  # A quantity, and the device, link or kind of collective that it is of.
+
+
+@dataclasses.dataclass
+class Usage:
+    sums: dict[Key, float] = dataclasses.field(default_factory=lambda: collections.defaultdict(int))
+    peaks: dict[Key, int] = dataclasses.field(default_factory=lambda: collections.defaultdict(int))
+
+    def raise_peak(self, key: Key, size: int) -> None:
+        self.peaks[key] = max(self.peaks[key], size)
+
+    def add(self, others: Iterable["Usage"]) -> "Usage":
+        for other in others:
+            for key, amount in other.sums.items():
+                self.sums[key] += amount
+            for key, size in other.peaks.items():
+                self.raise_peak(key, size)
+        return self
+
+
+class Meter:
+    """Noting an execution costs next to nothing. `advance` does the work, for many at once."""
+
+    def __init__(self, pod: Slice) -> None:
+        self.total = Usage()
+        self._pod = pod
+        self._noted: dict[ProgramRecord, collections.Counter[tuple[Faults, int]]] = {}
+        self._fresh = Usage()
+        self._window: collections.deque[tuple[float, Usage]] = collections.deque()
+
+    def note_hbm(self, device: int, size: int) -> None:
+        self._fresh.raise_peak(("hbm", device), size)
+
+    def note_execution(self, record: ProgramRecord) -> None:
+        self._noted.setdefault(record, collections.Counter()).update(record.latest)
+
+    def advance(self, *, is_busy: bool) -> None:
+        for record in [each for each in self._noted if each.is_settled]:
+            for (faults, at), count in self._noted.pop(record).items():
+                self._count(record, record.part(faults, at), count, faults)
+        now = time.monotonic()
+        if self._fresh.sums or not is_busy:
+            self.total.add([self._fresh])
+            self._window.append((now, self._fresh))
+            self._fresh = Usage()
+        # A step may take longer than the window, and the pod is not idle meanwhile.
+        while len(self._window) > is_busy and self._window[0][0] < now - WINDOW_SECONDS:
+            self._window.popleft()
+
+    def recent(self) -> Usage:
+        return Usage().add([*(usage for _, usage in self._window), self._fresh])
+
+    def _count(self, record: ProgramRecord, part: Part, count: int, faults: Faults) -> None:
+        sums, pod, chip = self._fresh.sums, self._pod, self._pod.chip
+        amounts = {
+            "seconds": part.seconds,
+            "busy": part.seconds - part.exposed_seconds,
+            "mxu": part.mxu_seconds,
+            "vector": part.vector_seconds,
+            "hbm_bytes": part.hbm_bytes,
+            "flops": part.flops,
+        }
+        for device in record.compiled.devices:
+            self._fresh.raise_peak(("vmem", device), record.compiled.memory.vmem_bytes)
+            for name, amount in amounts.items():
+                sums[name, device] += count * amount
+        faulty = dataclasses.replace(pod, faults=faults)
+        per_slice = pod.chips // pod.num_slices
+        for link in part.links:
+            ends = link.chip, link.neighbour
+            is_in_slice = link.chip // per_slice == link.neighbour // per_slice
+            rate = 1e9 * (chip.link_gbps * chip.link_share if is_in_slice else chip.dcn_gbps)
+            sums["link_bytes", ends] += count * link.bytes
+            sums["link_busy", ends] += count * link.bytes * faulty.slowness(*ends) / rate
+        for each in part.collectives:
+            sums["collectives", each.op] += count * each.count
+            sums["collective_bytes", each.op] += count * each.count * each.bytes
+            sums["collective_seconds", each.op] += count * each.seconds

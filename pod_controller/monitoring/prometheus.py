@@ -1,0 +1,155 @@
+"""A snapshot as Prometheus metrics. docs/monitoring.md lists them."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pod_controller.monitoring.snapshot import Monitor
+
+_DEADLINE_SECONDS = 30
+
+_JOB = ("job_id", "job_name")  # Prometheus keeps `job` for the target.
+
+# For each table of a snapshot, its labels, and each column's name after `podsim_` and its help.
+_METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
+    "pod": (
+        (),
+        {
+            "modelled_seconds": ("modelled_seconds_total", "Modelled time of the busiest device."),
+            "queued": ("jobs_queued", "Jobs that wait for their turn."),
+            "running": ("jobs_running", "Jobs that have the pod."),
+            "compilations": ("compilations_total", "Programs compiled."),
+            "recompilations": ("recompilations_total", "Matmul programs compiled again by name."),
+            "compile_seconds": ("compilation_seconds_total", "Wall-clock time of compiling."),
+        },
+    ),
+    "chips": (
+        ("chip",),
+        {
+            "up": ("chip_up", "1, or 0 from when the chip is lost until it is replaced."),
+            "replacements": ("chip_replacements_total", "Times the chip was replaced."),
+            "busy": ("chip_duty_cycle_ratio", "Share of modelled time in kernels, not in waits."),
+            "mxu": ("chip_mxu_utilization_ratio", "Share of modelled time at the MXUs' peak."),
+            "vector": ("chip_vector_utilization_ratio", "Share of modelled time in vector ops."),
+            "flops": ("chip_flops_total", "Operations of matmuls and convolutions."),
+            "hbm_used": ("chip_hbm_used_bytes", "Padded bytes of the arrays in HBM."),
+            "hbm_total": ("chip_hbm_total_bytes", "The size of the HBM."),
+            "hbm_peak": ("chip_hbm_peak_ratio", "Recent peak of the fuller device's HBM."),
+            "hbm_bandwidth": ("chip_hbm_bandwidth_utilization_ratio", "Share of HBM's bandwidth."),
+            "hbm_bytes": ("chip_hbm_traffic_bytes_total", "Bytes that kernels read and wrote."),
+            "vmem_peak": ("chip_vmem_peak_bytes", "The tiles of the largest recent kernel."),
+        },
+    ),
+    "links": (
+        ("chip", "neighbour"),
+        {
+            "up": ("link_up", "1, or 0 if the link is cut."),
+            "health": ("link_health_ratio", "Share of its bandwidth that the link has left."),
+            "bytes": ("link_sent_bytes_total", "Bytes of collectives sent to the neighbour."),
+            "busy": ("link_utilization_ratio", "Share of modelled time spent sending."),
+        },
+    ),
+    "collectives": (
+        ("kind",),
+        {
+            "count": ("collectives_total", "Collectives, before they are combined."),
+            "bytes": ("collective_bytes_total", "The larger of one device's input and output."),
+            "seconds": ("collective_seconds_total", "Modelled time, hidden or not."),
+        },
+    ),
+    "jobs": (
+        _JOB,
+        {
+            "running": ("job_running", "1 while the job has the pod."),
+            "step": ("job_step", "The furthest step made."),
+            "steps": ("job_steps", "The number of the job's last step."),
+            "modelled_seconds": ("job_step_modelled_seconds", "Modelled time of its latest step."),
+            "wall_seconds": ("job_step_wall_seconds", "Wall-clock time of its latest step."),
+            "mxu": ("job_mxu_utilization_ratio", "MXU utilisation of its latest step."),
+            "progressed_at": ("job_progress_timestamp_seconds", "When it began or last stepped."),
+            "checkpoints": ("job_checkpoints_total", "Checkpoints written."),
+            "restarts": ("job_restarts_total", "Times it went back to a checkpoint."),
+        },
+    ),
+}
+
+# Tables whose rows are described by labels alone.
+_INFO = {
+    "pod": ("pod_info", ("slice", "generation", "topology"), "The slice that the pod emulates."),
+    "chips": ("chip_info", ("chip", "x", "y", "z", "slice_index"), "Where the chip is."),
+    "jobs": ("job_info", (*_JOB, "kind", "state"), "The last jobs to have started."),
+}
+
+# Those of GKE's TPU device plugin: a chip's column, a factor, and the help.
+_GKE = {
+    "duty_cycle": ("busy", 100, "Percent of modelled time in kernels."),
+    "tensorcore_utilization": ("mxu", 100, "Percent of modelled time at the MXUs' peak."),
+    "memory_bandwidth_utilization": ("hbm_bandwidth", 100, "Percent of HBM's bandwidth."),
+    "memory_used": ("hbm_used", 1, "Bytes of HBM in use."),
+    "memory_total": ("hbm_total", 1, "Bytes of HBM."),
+}
+
+# GKE's names for the generations that do not follow its pattern.
+_GKE_MODELS = {"v4": "tpu-v4-podslice", "v5e": "tpu-v5-lite-podslice", "tpu7x": "tpu7x"}
+
+
+def serve(monitor: Monitor, host: str, port: int) -> int:
+    """Starts the HTTP server on a thread of its own, and returns its port."""
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(_Collector(monitor, asyncio.get_running_loop()))
+    server, _ = prometheus_client.start_http_server(port, host, registry)
+    return server.server_port
+
+
+class _Collector(Collector):
+    def __init__(self, monitor: Monitor, loop: asyncio.AbstractEventLoop) -> None:
+        self._monitor = monitor
+        self._loop = loop
+
+    async def _snapshot(self) -> dict[str, Any]:
+        return self._monitor.snapshot()
+
+    def collect(self) -> Iterator[Metric]:
+        taking = asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop)
+        snapshot = taking.result(_DEADLINE_SECONDS)
+        yield from _own_metrics(snapshot)
+        yield from _gke_metrics(snapshot, self._monitor.serial_number)
+
+
+def _own_metrics(snapshot: dict[str, Any]) -> Iterator[Metric]:
+    for table, (name, labels, text) in _INFO.items():
+        info = GaugeMetricFamily(f"podsim_{name}", text, labels=labels)
+        for row in snapshot[table]:
+            info.add_metric([str(row[label]) for label in labels], 1)
+        yield info
+    for table, (labels, columns) in _METRICS.items():
+        rows = [([str(row[label]) for label in labels], row) for row in snapshot[table]]
+        for column, (name, text) in columns.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"podsim_{name}", text, labels=labels)
+            for values, row in rows:
+                if row[column] is not None:
+                    family.add_metric(values, row[column])
+            yield family
+    text = "The loss and the other scalars of the job's latest step."
+    scalars = GaugeMetricFamily("podsim_job_metric", text, labels=(*_JOB, "key"))
+    for job in snapshot["jobs"]:
+        for key, value in job["metrics"].items():
+            scalars.add_metric([job["job_id"], job["job_name"], key], value)
+    yield scalars
+
+
+def _gke_metrics(snapshot: dict[str, Any], serial_number: int) -> Iterator[Metric]:
+    (pod,) = snapshot["pod"]
+    model = _GKE_MODELS.get(pod["generation"], f"tpu-{pod['generation']}-slice")
+    labels = ("accelerator_id", "make", "model", "tpu_topology")
+    for name, (column, factor, text) in _GKE.items():
+        family = GaugeMetricFamily(name, text, labels=labels)
+        for chip in snapshot["chips"]:
+            values = f"{serial_number}-{chip['chip']}", "cloud-tpu", model, pod["topology"]
+            family.add_metric(values, factor * chip[column])
+        yield family

@@ -1,0 +1,139 @@
+"""The pod at one moment, as tables of plain values."""
+
+import asyncio
+import secrets
+from typing import Any
+
+from chip_worker.hardware import CUT
+from chip_worker.network import collectives
+from pod_controller.jobs.job import Progress
+from pod_controller.jobs.queue import Queue
+from pod_controller.monitoring.meter import Usage
+from pod_controller.runtime.fleet import Fleet
+from pod_controller.runtime.runtime import Runtime
+
+Row = dict[str, Any]
+
+_TICK_SECONDS = 0.5
+
+
+class Monitor:
+    def __init__(self, runtime: Runtime, fleet: Fleet, queue: Queue) -> None:
+        self.pod = pod = runtime.pod
+        self.serial_number = secrets.randbits(63)
+        self._runtime = runtime
+        self._fleet = fleet
+        self._queue = queue
+        self._links = [(chip, other) for chip in range(pod.chips) for other in pod.neighbours(chip)]
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._advance()
+
+    def _advance(self) -> None:
+        # Between two of its steps, a training job has nothing on the chips.
+        last = self._queue.recent[-1].status if self._queue.recent else None
+        is_training = bool(last and (last.kind, last.state) == ("training", "running"))
+        self._runtime.meter.advance(is_busy=self._runtime.engine.is_busy or is_training)
+
+    def snapshot(self) -> dict[str, Any]:
+        """Shares are of the modelled time of the busiest device, and are 0 when there is none."""
+        self._advance()
+        pod, compiler = self.pod, self._runtime.compiler
+        total, recent = self._runtime.meter.total, self._runtime.meter.recent()
+        seconds, lifetime = (
+            max(usage.sums["seconds", device] for device in range(pod.devices))
+            for usage in (recent, total)
+        )
+        states = [job.status.state for job in self._queue.jobs.values()]
+        devices = [self._device(at, total, recent, seconds or 1) for at in range(pod.devices)]
+        summary = {
+            "slice": pod.name,
+            "generation": pod.chip.generation,
+            "topology": "x".join(map(str, pod.topology)),
+            "modelled_seconds": lifetime,
+            "queued": states.count("queued"),
+            "running": states.count("running"),
+            "compilations": compiler.compilations,
+            "recompilations": compiler.recompilations,
+            "compile_seconds": compiler.wall_seconds,
+        }
+        return {
+            "pod": [summary],
+            "devices": devices,
+            "chips": [self._chip(chip, devices) for chip in range(pod.chips)],
+            "links": [self._link(ends, total, recent, seconds or 1) for ends in self._links],
+            "collectives": [_collective(kind, total) for kind in collectives.RULES],
+            "jobs": list(map(_job, self._queue.recent)),
+        }
+
+    def _device(self, device: int, total: Usage, recent: Usage, seconds: float) -> Row:
+        hbm, chip = self._runtime.hbm[device], self.pod.chip
+        hbm_seconds = recent.sums["hbm_bytes", device] / (chip.hbm_gbps * 1e9 / chip.devices)
+        return {
+            **{name: recent.sums[name, device] / seconds for name in ("busy", "mxu", "vector")},
+            "hbm_bandwidth": hbm_seconds / seconds,
+            "hbm_used": hbm.used,
+            "hbm_total": hbm.capacity,
+            "hbm_peak": max(hbm.used, recent.peaks["hbm", device]) / hbm.capacity,
+            "vmem_peak": recent.peaks["vmem", device],
+            "hbm_bytes": total.sums["hbm_bytes", device],
+            "flops": total.sums["flops", device],
+        }
+
+    def _chip(self, chip: int, devices: list[Row]) -> Row:
+        own = [devices[device] for device in self.pod.devices_of(chip)]
+        *position, slice_index = self.pod.chip_position(chip)
+        row: Row = dict(zip("xyz", [*position, 0], strict=False), slice_index=slice_index)
+        for name in ("busy", "mxu", "vector", "hbm_bandwidth"):
+            row[name] = sum(each[name] for each in own) / len(own)
+        for name in ("hbm_used", "hbm_total", "hbm_bytes", "flops"):
+            row[name] = sum(each[name] for each in own)
+        for name in ("hbm_peak", "vmem_peak"):
+            row[name] = max(each[name] for each in own)
+        is_up, replacements = bool(self._fleet.chips[chip].address), self._fleet.replacements[chip]
+        return row | {"chip": chip, "up": is_up, "replacements": replacements}
+
+    def _link(self, ends: tuple[int, int], total: Usage, recent: Usage, seconds: float) -> Row:
+        slowness = self._fleet.pod.slowness(*ends)
+        return {
+            "chip": ends[0],
+            "neighbour": ends[1],
+            "up": slowness != CUT,
+            "health": 1 / slowness,
+            "bytes": total.sums["link_bytes", ends],
+            "busy": recent.sums["link_busy", ends] / seconds,
+        }
+
+
+def _collective(kind: str, total: Usage) -> Row:
+    return {
+        "kind": kind,
+        "count": total.sums["collectives", kind],
+        "bytes": total.sums["collective_bytes", kind],
+        "seconds": total.sums["collective_seconds", kind],
+    }
+
+
+def _job(progress: Progress) -> Row:
+    status, is_training = progress.status, progress.status.kind == "training"
+    training = {
+        "step": status.step,
+        "steps": status.steps,
+        "restarts": status.restarts,
+        "checkpoints": progress.checkpoints,
+        "progressed_at": progress.at,
+        "modelled_seconds": progress.modelled_seconds,
+        "wall_seconds": progress.wall_seconds,
+        "mxu": progress.mxu_utilization,
+    }
+    return {
+        "job_id": status.id,
+        "job_name": status.name,
+        "kind": status.kind,
+        "state": status.state,
+        "running": status.state == "running",
+        "metrics": progress.metrics,
+        **(training if is_training else dict.fromkeys(training)),
+    }

@@ -1,0 +1,132 @@
+"""The deployment files, as far as they can be checked without Docker, Kubernetes or Grafana."""
+
+import gzip
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer
+import yaml
+
+import podsim
+import training
+from helpers import ROOT, require
+from podsim import _cli
+from scraping import DASHBOARDS, Scrape, dashboards
+
+DEPLOY = ROOT / "deploy"
+
+
+def schema(name):
+    folder = os.environ.get("PODSIM_SCHEMAS")
+    require(folder, "PODSIM_SCHEMAS, a folder with Grafana's and KubeRay's schemas")
+    return Path(folder, name).read_bytes()
+
+
+def instructions(kind):
+    return re.findall(rf"^{kind} (.*)", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
+
+
+def options_of(command):
+    """Raises unless it is a valid `podsim up`."""
+    assert command[:2] == ["podsim", "up"]
+    return typer.main.get_command(_cli.app).commands["up"].make_context("up", command[2:]).params
+
+
+def test_the_dashboards_are_current_and_explained(tmp_path):
+    subprocess.run([sys.executable, DEPLOY / "grafana/dashboards.py", tmp_path], check=True)
+    fresh, committed = (
+        {x.name: x.read_text() for x in at.iterdir()} for at in (tmp_path, DASHBOARDS)
+    )
+    assert fresh == committed, "Run python deploy/grafana/dashboards.py."
+    panels = [panel for board in dashboards() for panel in board["panels"]]
+    assert len(panels) > 30
+    assert all(x["description"] and x["fieldConfig"]["defaults"]["unit"] for x in panels)
+
+
+def test_the_dashboards_pass_grafanas_schema():
+    for board in dashboards():
+        jsonschema.validate(board, json.loads(schema("grafana-dashboard.json")))
+
+
+def test_compose_passes_its_schema_and_keeps_to_loopback():
+    file = DEPLOY / "compose.yaml"
+    check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec"]
+    subprocess.run([*check, file], check=True)
+    services = yaml.safe_load(file.read_text())["services"]
+    ports = [port for each in services.values() for port in each.get("ports", ())]
+    assert all(port.startswith("127.0.0.1:") for port in ports)
+    assert f"127.0.0.1:8470:{options_of(shlex.split(services['pod']['command']))['port']}" in ports
+    assert not any("PASSWORD" in name for name in services["grafana"]["environment"])
+    for service in services.values():
+        for source, target, _ in (x.split(":") for x in service["volumes"] if x.startswith(".")):
+            inside = re.findall(rf"{target}/([\w./]+)", str(service))
+            assert inside
+            assert all((DEPLOY / source / each).exists() for each in inside)
+
+
+def closed(node):
+    """The schema, refusing keys that it does not know."""
+    if not isinstance(node, dict):
+        return node
+    refusing = {"additionalProperties": False} if isinstance(node.get("type"), str) else {}
+    return (refusing if "properties" in node else {}) | {key: closed(x) for key, x in node.items()}
+
+
+def test_the_ray_cluster_passes_kuberays_schema():
+    definition = yaml.load(gzip.decompress(schema("raycluster-crd.yaml.gz")), yaml.CSafeLoader)
+    (version,) = (each for each in definition["spec"]["versions"] if each["name"] == "v1")
+    validator = jsonschema.Draft7Validator(closed(version["schema"]["openAPIV3Schema"]))
+    claim, cluster, service = yaml.safe_load_all((DEPLOY / "kubernetes/podsim.yaml").read_text())
+    validator.validate(cluster)
+    assert not validator.is_valid(json.loads(json.dumps(cluster).replace("mountPath", "mountpath")))
+
+    head, (workers,) = cluster["spec"]["headGroupSpec"], cluster["spec"]["workerGroupSpecs"]
+    chips = [json.loads(*shlex.split(x["rayStartParams"]["resources"])) for x in (head, workers)]
+    controller = head["template"]["spec"]["containers"][1]
+    total = chips[0]["chip"] + workers["replicas"] * chips[1]["chip"]
+    assert options_of(controller["command"])["slice_name"] == f"v5e-{total}"
+    assert service["spec"]["selector"] == head["template"]["metadata"]["labels"]
+    assert {x["port"] for x in service["spec"]["ports"]} == {
+        x["containerPort"] for x in controller["ports"]
+    }
+    assert claim["metadata"]["name"] in str(head["template"]["spec"]["volumes"])
+
+
+@pytest.mark.install
+@pytest.mark.timeout(1200)
+def test_the_images_commands_work_outside_docker(tmp_path):
+    def here(text):
+        text = text.replace("0.0.0.0", "127.0.0.1")  # A container's other addresses are its own.
+        return re.sub(r"/(src|state)\b", rf"{tmp_path}/\1", text)
+
+    (tmp_path / "src").mkdir()
+    for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(
+            ROOT / name, tmp_path / "src" / name
+        )
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    path = f"{tmp_path}/venv/bin{os.pathsep}{os.environ['PATH']}"
+    inside = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
+    subprocess.run(here(instructions("RUN")[0]), shell=True, check=True, **inside)
+    command = json.loads(here(*instructions("CMD")))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **inside) as process:
+        try:
+            with podsim.connect(process.stdout.readline().strip()) as pod:
+                health = json.loads(instructions("HEALTHCHECK")[0].partition("CMD")[2])
+                subprocess.run([*health, "--address", pod.address], check=True, **inside)
+                assert training.counter().submit(pod).result() == 4
+                assert Scrape(pod).value("podsim_job_step") == 4
+                addresses = pod.address, pod.tpu_info_address, pod.metrics_url
+                for port, address in zip(instructions("EXPOSE")[0].split(), addresses, strict=True):
+                    assert f":{port}" in address
+        finally:
+            process.terminate()
+    assert process.returncode == 0
