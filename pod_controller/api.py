@@ -170,6 +170,7 @@ class PodService(EstimatingService):
             job = self._queue.add_script(name, work)
             try:
                 while not has_ended(job.status):
+                    self._queue.require_open(job.status.id)
                     changed = job.changed
                     yield job.status
                     await changed.wait()

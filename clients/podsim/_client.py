@@ -30,6 +30,7 @@ class Client:
         self.address = address
         self.token = token
         self.may_return = may_return
+        self._folder = _folders.folder_of(address) if may_return else None
         self._channel = grpc.insecure_channel(address, _OPTIONS)
         self._is_closed = False
         self.stub = pod_pb2_grpc.PodStub(self._channel)
@@ -71,26 +72,32 @@ class Client:
         self, method: Callable[..., Reply], request: Any, seconds: float | None = _DEADLINE_SECONDS
     ) -> Reply:
         with self._explaining():
-            return method(request, metadata=channels.credentials(self.token), timeout=seconds)
+            return method(request, metadata=self._credentials(), timeout=seconds)
 
     def stream(self, method: Callable[..., Iterator[Reply]], request: Any) -> Iterator[Reply]:
         with self._explaining():
-            replies: Any = method(request, metadata=channels.credentials(self.token))
+            replies: Any = method(request, metadata=self._credentials())
             try:
                 yield from replies
             finally:
                 replies.cancel()
 
     def wait_for_return(self, seconds: float) -> bool:
-        """Whether a pod answers at this address again. It has a new token then."""
+        """Whether a pod answers at this address again."""
         deadline = time.monotonic() + seconds
         while not self._is_closed and time.monotonic() < deadline:
             time.sleep(0.5)
             with contextlib.suppress(PodsimError):
-                self.token = _folders.find_token(self.address)
                 self.memory(0)
                 return True
         return False
+
+    def _credentials(self) -> tuple[tuple[str, str], ...]:
+        """A pod that is started again has a new folder, and a new token in it."""
+        is_gone = self._folder and not self._folder.exists()
+        if is_gone and (folder := _folders.folder_of(self.address)):
+            self._folder, self.token = folder, _folders.find_token(self.address)
+        return channels.credentials(self.token)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from pod_proto.compiler_pb2 import CompileRequest, MeshAxis
 from pod_proto.settings import Settings
 from podsim._client import Client
 from podsim._controller import Controller
+from podsim._errors import PodsimError
 from podsim._report import Report
 
 _starting = threading.Lock()
@@ -56,7 +58,16 @@ def estimate(
 def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, dict[str, int]]:
     """The program for a TPU, and the sizes of its mesh's axes."""
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
-    module = jitted.trace(*arguments).lower(lowering_platforms=("tpu",)).compiler_ir()
+    traced = jitted.trace(*arguments)
+    try:
+        module = traced.lower(lowering_platforms=("tpu",)).compiler_ir()
+    except ValueError:
+        if not re.search(r"\b(debug_print|\w+_callback)\[", str(traced.jaxpr)):
+            raise
+        raise PodsimError(
+            "The function has a host callback, such as jax.debug.print, which cannot reach this "
+            "process from here. Return the value instead, in a job as a metric."
+        ) from None
     partitions = module.operation.attributes["mhlo.num_partitions"].value
     mesh = {"devices": partitions}
     for op in (op for op in module.body.operations if op.operation.name == "sdy.mesh"):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax._src import pjit
+from jax._src import config, pjit
 from jax._src.interpreters import pxla
 from jaxlib import utils, xla_client
 
@@ -68,6 +68,12 @@ def disconnecting() -> Iterator[None]:
         yield
     finally:
         utils.absl_set_min_log_level(int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1)))
+
+
+def embedding_constants() -> contextlib.AbstractContextManager[Any]:
+    """JAX would turn the larger arrays that a function closes over into hidden arguments."""
+    embedding: contextlib.AbstractContextManager[Any] = config.embedded_constants_max_bytes(1 << 60)
+    return embedding
 
 
 def _patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:

@@ -152,6 +152,12 @@ class Job:
             raise PodsimError(f"Job {self.id} failed: {status.error}")
         return status
 
+    def _resumption(self) -> checkpoints.Checkpoint:
+        made, checkpoint = self.status().step, self._checkpoint()
+        if checkpoint.step < made:
+            say(f"job {self.id} made {made} steps, but goes on from step {checkpoint.step}'s state")
+        return checkpoint
+
     def _checkpoint(self) -> checkpoints.Checkpoint:
         pieces = self._client.stream(self._client.stub.ReadCheckpoint, pod_pb2.JobName(id=self.id))
         return checkpoints.load(b"".join(piece.data for piece in pieces))

@@ -140,9 +140,9 @@ class Pod:
     def _checkpoint_of(self, source: Job | str | os.PathLike[str]) -> checkpoints.Checkpoint:
         if isinstance(source, Job):
             # Its own pod may have ended, and left its state folder to this one.
-            return next((x for x in self.jobs() if x.id == source.id), source)._checkpoint()
+            return next((x for x in self.jobs() if x.id == source.id), source)._resumption()
         if isinstance(source, str) and source.isalnum():
-            return self.job(source)._checkpoint()
+            return self.job(source)._resumption()
         try:
             return checkpoints.load(Path(source).read_bytes())
         except (OSError, TypeError) as error:

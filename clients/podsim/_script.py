@@ -84,7 +84,7 @@ def run_in_turn(arguments: list[str], client: Client) -> tuple[int, str]:
 def _follow(statuses: Iterator[JobStatus], script: subprocess.Popen[bytes]) -> None:
     """Relays the pod's warnings, and ends the script if its job is cancelled."""
     said: set[str] = set()
-    with contextlib.suppress(PodsimError):  # The script learns of a lost pod from JAX.
+    try:
         for status in statuses:
             lines = [f"warning: {note}" for note in status.notes]
             lines += [f"job {status.id} has been cancelled"] * status.cancelling
@@ -95,6 +95,8 @@ def _follow(statuses: Iterator[JobStatus], script: subprocess.Popen[bytes]) -> N
                 script.terminate()
             elif status.state == "cancelled":
                 script.kill()
+    except PodsimError as error:
+        say(f"error: {error} The script will fail when it next uses the pod.")
 
 
 def _start(

@@ -15,7 +15,7 @@ from pod_proto.compiler_pb2 import MeshAxis
 from pod_proto.job_pb2 import JobArray, JobSpec
 from pod_proto.pod_pb2 import Submission
 from pod_proto.program_pb2 import ArrayType
-from podsim import _estimate, _rules, _trees
+from podsim import _estimate, _jax_patches, _rules, _trees
 from podsim._errors import PodsimError
 
 
@@ -123,7 +123,8 @@ class Request:
             for leaf in self._data.values()
         ]
         types = [leaf.type for leaf in self.state.values()] + batch
-        self._module, _ = _estimate.lower(jax.jit(flat, keep_unused=True), types)
+        with _jax_patches.embedding_constants():
+            self._module, _ = _estimate.lower(jax.jit(flat, keep_unused=True), types)
 
     def _same_state(self, before: dict[str, str], state: Any) -> list[Any]:
         leaves, structure = _trees.flatten(state, "state")

@@ -65,10 +65,11 @@ def _turn(region: Region, origin: float, scale: float, number: int, most: int) -
         return Event(lane, origin + scale * start, scale * (end - start), span, at, scale, wait)
 
     def wait_until(end: float) -> Iterator[Event]:
-        """Blames the transfer that ends then. The other gaps are left as idle time."""
-        for _, span, at in (x for x in reversed(transfers) if abs(x[0] - end) < _NEGLIGIBLE):
+        """Blames the transfer that ends nearest to then. With none, the core is idle."""
+        if transfers:
+            _, span, at = min(transfers, key=lambda each: abs(each[0] - end))
             yield event(CORE, now, end, span, at, True)
-            return
+            transfers[:] = [each for each in transfers if each[0] >= end]
 
     total = _count(region) or 1
     for span in region.spans:

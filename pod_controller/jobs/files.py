@@ -34,9 +34,9 @@ class JobFiles:
         self.folder = state_folder / "jobs" / job
         self._inputs = self.folder / "inputs"
 
-    async def receive(self, spec: JobSpec, module: bytes, pieces: AsyncIterator[bytes]) -> None:
-        """Stores the program, and the bytes of the state and the data. Raises OSError."""
-        size = _size(spec)
+    async def receive(self, spec: JobSpec, module: bytes, pieces: AsyncIterator[bytes]) -> int:
+        """Stores the program, the state and the data, and returns their CRC. Raises OSError."""
+        size, checksum = _size(spec), zlib.crc32(module)
         self.folder.parent.mkdir(mode=0o700, exist_ok=True)
         if size + len(module) > (free := shutil.disk_usage(self.folder.parent).free):
             needed = format_bytes(size + len(module))
@@ -47,6 +47,7 @@ class JobFiles:
             (inputs / "program").write_bytes(module)
             with (inputs / "arrays").open("wb") as file:
                 async for piece in pieces:
+                    checksum = zlib.crc32(piece, checksum)
                     if file.write(piece) and file.tell() > size:
                         break
                 if file.tell() != size:
@@ -55,21 +56,19 @@ class JobFiles:
             await asyncio.to_thread(_sync, *inputs.iterdir(), inputs, draft)
             draft.rename(self.folder)
         _sync(self.folder.parent, self.folder.parent.parent)
+        return checksum
 
-    def program(self) -> bytes:
-        return (self._inputs / "program").read_bytes()
-
-    def inputs(self, spec: JobSpec) -> tuple[list[Array], list[Array]]:
-        """The initial state and the data, mapped and not yet read."""
-        file = self._inputs / "arrays"
-        if file.stat().st_size != _size(spec):
-            raise OSError(f"{file} has {file.stat().st_size} bytes, and should have {_size(spec)}")
-        content = np.memmap(file, np.uint8, "r") if _size(spec) else np.empty(0, np.uint8)
+    def inputs(self, spec: JobSpec, checksum: int) -> tuple[bytes, list[Array], list[Array]]:
+        """The program, and the initial state and the data as mapped arrays. Raises OSError."""
+        module, file = (self._inputs / "program").read_bytes(), self._inputs / "arrays"
+        content = np.memmap(file, np.uint8, "r") if file.stat().st_size else np.empty(0, np.uint8)
+        if zlib.crc32(content.data, zlib.crc32(module)) != checksum:
+            raise OSError(f"the checksum of {self._inputs} does not match")
         arrays = []
         for value in (encoding.decode_type(each.type) for each in (*spec.state, *spec.data)):
             arrays.append(dtypes.from_bytes(content[: value.host_bytes], value.dtype, value.shape))
             content = content[value.host_bytes :]
-        return arrays[: len(spec.state)], arrays[len(spec.state) :]
+        return module, arrays[: len(spec.state)], arrays[len(spec.state) :]
 
     def delete_inputs(self) -> None:
         shutil.rmtree(self._inputs, ignore_errors=True)

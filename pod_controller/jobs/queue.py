@@ -70,7 +70,7 @@ class Queue:
         record.status.notes.extend(report["sharding"]["notes"])
         folder = files.JobFiles(self.store.folder, record.status.id)
         try:
-            await folder.receive(spec, module, pieces)
+            record.inputs_checksum = await folder.receive(spec, module, pieces)
             self.store.add(record)
         except OSError as error:
             shutil.rmtree(folder.folder, ignore_errors=True)
@@ -117,8 +117,6 @@ class Queue:
                 yield Updates(names=record.spec.metrics, updates=updates)
             elif job not in self.jobs:
                 return
-            elif self._is_closed:
-                raise PodError(Code.ABORTED, f"The pod was shut down before job {job} ended.")
             elif record.status.slice != self._slice:
                 raise PodError(
                     Code.FAILED_PRECONDITION,
@@ -127,7 +125,12 @@ class Queue:
                     "here, submit it again with resume_from.",
                 )
             else:
+                self.require_open(job)
                 await self.jobs[job].changed.wait()
+
+    def require_open(self, job: str) -> None:
+        if self._is_closed:
+            raise PodError(Code.ABORTED, f"The pod was shut down before job {job} ended.")
 
     async def newest_checkpoint(self, job: str) -> bytes:
         record = self.record(job)

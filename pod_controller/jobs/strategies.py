@@ -170,7 +170,7 @@ def _judge_layout(spec: JobSpec, mesh: Mesh, layout: StepLayout) -> list[str]:
                 f"tensor={size} divides none of the step's hidden widths or numbers of heads. Use "
                 f"tensor={checks.nearest(size, layout.tensor_sizes)}, or multiples of {size}."
             )
-        notes.append("No matmul feeds another, so the tensor axis splits nothing.")
+        notes.append("No pair of matmuls was found, so the tensor axis splits nothing.")
         if spec.strategy == "auto":
             raise refuse(notes[0])
     elif layout.split_pairs < layout.pairs:

@@ -26,7 +26,8 @@ _FINAL_ATTEMPTS = 5  # At saving the result, a second apart.
 async def train(job: Job, faults: Faults) -> None:
     record = job.record
     try:
-        module, (initial, data) = job.files.program(), job.files.inputs(record.spec)
+        inputs = asyncio.to_thread(job.files.inputs, record.spec, record.inputs_checksum)
+        module, initial, data = await inputs
     except OSError as error:
         message = f"The job's stored inputs are damaged: {error}. Submit it again with resume_from."
         raise PodError(Code.DATA_LOSS, message) from None

@@ -52,16 +52,20 @@ class Chips(Engine):
             await asyncio.sleep(_TICK_SECONDS)
             for chip in self.fleet.chips:
                 chip.flush()
-            late = [run for run in watchdogs if not run.outcome.done()]
-            statuses = await self.probe() if late else []
-            for run in late:
-                if error := watchdogs[run].observe(time.monotonic(), statuses):
-                    run.fail(error)
-            watchdogs = {
-                run: watchdogs.get(run) or Watchdog(self.pod, run.number, run.devices)
-                for run in self._runs
-                if run.number and len(run.devices) > 1
-            }
+            watchdogs = await self._watch(watchdogs)
+
+    async def _watch(self, watchdogs: dict[Run, Watchdog]) -> dict[Run, Watchdog]:
+        """Returns the next tick's. No other reference to a run, and so to its data, is left."""
+        late = [run for run in watchdogs if not run.outcome.done()]
+        statuses = await self.probe() if late else []
+        for run in late:
+            if error := watchdogs[run].observe(time.monotonic(), statuses):
+                run.fail(error)
+        return {
+            run: watchdogs.get(run) or Watchdog(self.pod, run.number, run.devices)
+            for run in self._runs
+            if run.number and len(run.devices) > 1
+        }
 
     async def probe(self) -> list[ChipStatus]:
         return await self.fleet.probe()

@@ -237,10 +237,13 @@ class JobRecord(_message.Message):
     SHARDING_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     FRUITLESS_RESTARTS_FIELD_NUMBER: _builtins.int
+    INPUTS_CHECKSUM_FIELD_NUMBER: _builtins.int
     report: _builtins.str
     """JSON."""
     fruitless_restarts: _builtins.int
     """Since the last checkpoint."""
+    inputs_checksum: _builtins.int
+    """CRC-32 of the program and then the arrays."""
     @_builtins.property
     def status(self) -> Global___JobStatus: ...
     @_builtins.property
@@ -255,10 +258,11 @@ class JobRecord(_message.Message):
         sharding: Global___JobSharding | None = ...,
         report: _builtins.str = ...,
         fruitless_restarts: _builtins.int = ...,
+        inputs_checksum: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fruitless_restarts", b"fruitless_restarts", "report", b"report", "sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fruitless_restarts", b"fruitless_restarts", "inputs_checksum", b"inputs_checksum", "report", b"report", "sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

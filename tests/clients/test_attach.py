@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from helpers import write_script
 
 
+@pytest.mark.slow
 def test_attaching_after_jax_has_started_and_closing(tmp_path):
     script = write_script(
         tmp_path,

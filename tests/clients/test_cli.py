@@ -86,6 +86,7 @@ print(sorted(name for name in sys.modules if name.startswith(("podsim", "grpc", 
     assert result.stdout == "cpu True\n['podsim', 'podsim._plugin']\n"
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_repeats_exactly(pod, tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 20)
     demo = [sys.executable, ROOT / "examples/train_gpt.py", "--steps=12", f"--data={tmp_path}/text"]

@@ -115,12 +115,13 @@ def test_a_watcher_follows_a_pod_that_is_killed_and_brought_up_again(tmp_path):
     try:
         with podsim.connect(address) as pod, concurrent.futures.ThreadPoolExecutor() as threads:
             job = training.counter().submit(pod, steps=1500)
+            idle = podsim.connect(address).job(job.id)
             watched = threads.submit(training.losses, job)
             eventually(lambda: job.status().step > 120)
             next(each for each in family() if "pod_controller.main" in each.cmdline()).kill()
             assert output(*up).strip() == address
             assert watched.result() == list(range(1500))
-            assert job.status().restarts == 1
+            assert idle.status().restarts == 1
             processes = family()
     finally:
         output("down", "--address", address)

@@ -6,11 +6,14 @@ import statistics
 import subprocess
 import sys
 
+import pytest
+
 from helpers import ROOT
 
 COMMAND = [sys.executable, ROOT / "benchmarks/accuracy.py"]
 
 
+@pytest.mark.slow
 def test_every_set_meets_its_target():
     errors = collections.defaultdict(list)
     for row in json.loads(subprocess.check_output([*COMMAND, "--json"])):

@@ -190,6 +190,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_nothing_is_left_behind(tmp_path, ending):
     script = write_script(

@@ -11,6 +11,7 @@ from jax.errors import JaxRuntimeError
 import podsim
 import training
 from helpers import (
+    buffers,
     chip_process,
     eventually,
     is_alive,
@@ -40,6 +41,7 @@ def repaired(service):
 @pytest.mark.parametrize(("fault", "cause"), [("kill_chip", "ended"), ("freeze_chip", "frozen")])
 def test_a_job_survives_a_lost_chip(service, undisturbed, fault, cause):
     process, used = chip_process(service, 3), service._client.memory(3).used_bytes
+    held = buffers(service)
     getattr(service.faults, fault)(3, at_step=5)
     job = training.mlp().submit(service, **OPTIONS)
     assert (list(job.watch()), training.bits(job.result())) == undisturbed
@@ -49,6 +51,7 @@ def test_a_job_survives_a_lost_chip(service, undisturbed, fault, cause):
     assert cause in status.notes[0]
     assert not is_alive(process)
     assert service._client.memory(3).used_bytes == used
+    eventually(lambda: buffers(service) <= held)
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(service):
@@ -60,6 +63,15 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(service):
         job.result()
     again = training.counter().submit(service, steps=5, strategy="dp", resume_from=job)
     assert training.losses(again) == [3, 4]
+
+
+def test_damaged_inputs_fail_the_job(service):
+    running, queued = (training.counter().submit(service, steps=10**6) for _ in range(2))
+    file = Path(service._client.status().state_folder, "jobs", queued.id, "inputs/arrays")
+    file.write_bytes(file.read_bytes()[::-1])
+    running.cancel()
+    with pytest.raises(podsim.PodsimError, match="stored inputs are damaged"):
+        queued.result()
 
 
 @pytest.mark.parametrize("fault", [("cut_link", 0, 1), ("slow_link", 1, 0, 100)], ids=str)
@@ -100,10 +112,11 @@ def test_a_partitioned_torus_fails_clearly(pod):
     for neighbour in (1, 2, 6):
         pod.faults.cut_link(0, neighbour)
     complaint = "partitioned: with the links 0-1, 0-2, 0-6 cut, no route leads from chip 0"
-    job = training.counter().submit(pod)
+    held, job = buffers(pod), training.counter().submit(pod)
     with pytest.raises(podsim.PodsimError, match=complaint):
         list(job.watch())
     assert job.status().state == "failed"
+    eventually(lambda: buffers(pod) <= held)
     with pytest.raises(JaxRuntimeError, match=complaint):
         np.asarray(per_device(lambda x: jax.lax.psum(x, "a"), make_mesh(a=8))(np.ones(8)))
     pod.faults.repair()

@@ -18,7 +18,7 @@ from flax.training import train_state
 
 import podsim
 import training
-from helpers import ROOT, assert_close, eventually, normal
+from helpers import ROOT, assert_close, buffers, eventually, normal
 from pod_proto import pod_pb2
 from podsim import _submission
 
@@ -99,6 +99,15 @@ def test_mapped_strided_and_wide_arrays_arrive_whole(service, tmp_path):
     assert left == {"step-0000000001.safetensors", "trace"}
 
 
+def test_a_step_may_close_over_large_arrays(service):
+    table = normal(16, 512)
+    shift = jax.jit(lambda x: x + table)
+    with jax.default_device(jax.devices("cpu")[0]):
+        shift(table)  # JAX has seen it already.
+    task = training.Task(lambda state, batch: (shift(state) * table, {}), table, np.zeros(16))
+    assert_close(task.submit(service, steps=1, strategy="fsdp").result(), 2 * table**2)
+
+
 def test_checkpoints_open_without_podsim(service):
     import orbax.checkpoint.experimental.v1 as orbax
 
@@ -151,11 +160,12 @@ def test_a_step_that_never_ends_can_be_cancelled(service):
     def spin(state, batch):
         return jax.lax.while_loop(lambda x: x >= 0, jnp.abs, state), {}
 
-    used = service._client.memory(0).used_bytes
+    used, held = service._client.memory(0).used_bytes, buffers(service)
     job = service.submit(spin, 1.0, np.zeros(8), steps=1, batch_size=8, strategy="dp")
     eventually(lambda: service._client.status().chips[0].devices[0].run)
     job.cancel()
     assert (job.status().state, service._client.memory(0).used_bytes) == ("cancelled", used)
+    eventually(lambda: buffers(service) <= held)
     assert training.counter().submit(service).result() == 4
 
 
@@ -171,6 +181,7 @@ REFUSALS = [
     (changed(lambda s, m: s), r"must return \(state, metrics\)"),
     (changed(lambda s, m: (s, {"all": jnp.ones(3)})), r"'all' is float32\[3\].*scalar"),
     (changed(lambda s, m: (s, {"x": jnp.fft.rfft(m["loss"][None])[0].real})), "fft.*test_jobs.py"),
+    (changed(lambda s, m: (s, jax.debug.print("{}", m["loss"]))), "host callback"),
     ({"batch_size": 30}, "batch_size=30 does not divide among 8 devices. Use 24 or 32"),
     ({"batch_size": 48}, "only 40 examples"),
     ({"strategy": {"fsdp": 3}}, "fsdp=3 does not divide the 8 devices.*Use 2 or 4"),

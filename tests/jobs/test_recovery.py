@@ -100,6 +100,7 @@ def test_a_full_disk_loses_nothing(small_disk):
         assert training.bits(calm.result()) == training.bits(resumed.result())
 
 
+@pytest.mark.slow
 def test_a_state_folder_of_format_1_opens_whole(tmp_path):
     """It has `training.counter` twice: finished after 4 steps, and stopped on the way to 300."""
     with tarfile.open(STORED) as archive:

@@ -1,14 +1,17 @@
 """The controller's shardings give single-device results, with textbook traffic and memory."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import podsim
 import training
 from chip_worker.hardware import parse_slice
-from helpers import assert_close, link_bytes
+from helpers import assert_close, link_bytes, normal
+from models import weights
 from pod_controller.compiler import pipeline
 from pod_controller.jobs import strategies
 from pod_proto.job_pb2 import JobSharding
@@ -85,6 +88,50 @@ def test_tp_takes_four_all_reduces_a_layer_and_moves_no_weights(options):
     )
     assert sum(each.count for each in collectives if each.op == "all_reduce") == 4 * 3
     assert max(each.bytes for each in collectives) == 2 * 8 * 256 * 4  # One activation.
+
+
+def variant(layer, shapes, feed=lambda batch, key: batch, optimizer=None):
+    """Two of `layer` in a row, on sequences of 8 by 256."""
+    parameters = [weights(**shapes) for _ in range(2)]
+
+    def loss(parameters, batch, key):
+        return (layer(layer(feed(batch, key), parameters[0]), parameters[1]) ** 2).mean()
+
+    return training.task(loss, parameters, normal(8, 8, 256), optimizer or optax.sgd(0.1))
+
+
+def feed_forward(x, layer):
+    return jnp.tanh(x @ layer["up"]) @ layer["down"]
+
+
+def attention(x, layer):
+    q, k, v = ((x @ layer[name]).reshape(*x.shape[:2], -1, 32) for name in "qkv")
+    return x + jax.nn.dot_product_attention(q, k, v).reshape(x.shape) @ layer["o"]
+
+
+WIDE = {"up": (256, 1024), "down": (1024, 256)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layer": jax.checkpoint(feed_forward)},
+        {"feed": lambda batch, key: jax.random.normal(key, batch.shape)},
+        {"feed": lambda batch, key: batch.swapaxes(0, 1).reshape(-1, 256)},
+    ],
+    ids=["remat", "noise", "time-major"],
+)
+def test_fsdp_sends_no_more_for_unusual_steps(options):
+    task = variant(**{"layer": feed_forward, "shapes": WIDE} | options)
+    sent = sum(link.bytes for link in compiled(task, 1024, fsdp=8).parts[0].links) / 8
+    assert 0.6 < sent / (3 * 7 / 8 * task.parameter_bytes) < 1.2
+
+
+@pytest.mark.parametrize(("width", "optimizer"), [(32, None), (256, optax.contrib.muon(0.1))])
+def test_tp_splits_heads_that_share_a_key_and_under_muon(width, optimizer):
+    shapes = {"q": (256, 256), "k": (256, width), "v": (256, width), "o": (256, 256)}
+    layout = compiled(variant(attention, shapes, optimizer=optimizer), 2, tensor=8).layout
+    assert (layout.pairs, layout.split_pairs) == (2, 2)
 
 
 def specs(job):

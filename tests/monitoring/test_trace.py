@@ -55,6 +55,7 @@ def test_xprof_shows_a_jobs_trace_and_op_profile(service, tmp_path):
     assert any("training.py" in str(node.get("xla", {}).get("sourceInfo")) for node in nodes)
 
 
+@pytest.mark.slow
 def test_run_and_estimate_write_the_same_timeline(service, tmp_path):
     script = write_script(
         tmp_path,

@@ -79,6 +79,11 @@ def link_bytes(pod):
     return {(chip.chip, link.neighbour): link.bytes_sent for chip in chips for link in chip.links}
 
 
+def buffers(pod):
+    """How many arrays the chips' processes hold."""
+    return sum(chip.buffers for chip in pod._client.status().chips)
+
+
 def traffic_of(pod, work):
     before = link_bytes(pod)
     jax.block_until_ready(work())

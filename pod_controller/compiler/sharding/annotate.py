@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 
 from chip_worker.errors import Code, PodError
 from pod_controller.compiler.sharding import choose
-from pod_controller.compiler.sharding.graph import MATMULS, Graph, shape
+from pod_controller.compiler.sharding.graph import MATMULS, Class, Classes, Graph, shape
 from pod_proto.compiler_pb2 import Split, Step, StepLayout
 
 _MESH = "podsim_mesh"
@@ -68,12 +68,14 @@ def _mark_ports(graph: Graph, splits: Sequence[Split]) -> None:
 def _pin_activations(graph: Graph, mesh: Mapping[str, int]) -> None:
     """Keeps whatever has the batch's dimension split along it. The other dimensions stay open."""
     axes = choose.batch_axes(mesh)
-    classes = graph.classes(math.prod(mesh[name] for name in axes))
+    classes = graph.classes(parts := math.prod(mesh[name] for name in axes))
     batch = {classes.of(value)[0] for value in graph.batch}
+    rows = _other_rows(graph, classes, batch, parts)
     for op in graph.ops:
-        for result in filter(graph.depends_on_batch, op.results):
-            places = [at for at, each in enumerate(classes.of(result)) if each in batch]
-            if len(places) == 1:
+        for result in filter(graph.is_activation, op.results):
+            own = classes.of(result)
+            wanted = batch if batch.intersection(own) else rows
+            if len(places := [at for at, each in enumerate(own) if each in wanted]) == 1:
                 dimensions = ["{?}"] * len(shape(result))
                 dimensions[places[0]] = _closed(axes)
                 with ir.InsertionPoint.after(op), op.location:
@@ -81,17 +83,37 @@ def _pin_activations(graph: Graph, mesh: Mapping[str, int]) -> None:
                 result.replace_all_uses_except(pin.result, pin.operation)
 
 
+def _other_rows(graph: Graph, classes: Classes, batch: set[Class], parts: int) -> set[Class]:
+    """What stands for the batch in layers that it does not reach, such as those fed with noise."""
+    rows: set[Class] = set()
+    features = {each for value in graph.state for each in classes.of(value)}
+    for op, activation, _ in graph.layers():
+        sizes = dict(zip(classes.of(activation), shape(activation), strict=True))
+        free = [x for x in classes.of(op.results[0]) if x in sizes and x not in features]
+        if (batch | rows).isdisjoint(sizes):
+            rows.update([each for each in free if sizes[each] % parts == 0][:1])
+    return rows
+
+
 def _rereads(graph: Graph) -> list[tuple[Any, int]]:
-    """The matmuls that read a weight the other way round from an earlier one, and where."""
-    first: dict[frozenset[int], str] = {}
+    """Matmuls that read a weight the other way round from the first, and would share its gather.
+
+    Another loop has a gather of its own already, and so has what `jax.checkpoint` recomputes.
+    """
+    recomputed = {graph.weights_in(value) for op in graph.barriers for value in op.results}
+    first: dict[frozenset[int], Any] = {}
     found = []
-    for op in graph.ops:
-        if op.name in MATMULS and any(map(graph.depends_on_batch, op.operands)):
-            for at, operand in enumerate(op.operands):
-                if weights := graph.weights_in(operand):
-                    use = str(op.attributes[MATMULS[op.name]])
-                    found += [(op, at)] * (first.setdefault(weights, use) != use)
+    for op, _, weight in graph.layers():
+        earlier = first.setdefault(graph.weights_in(weight), op)
+        is_turned = _contraction(op) != _contraction(earlier)
+        is_shared = graph.loop_of[op.results[0]] is graph.loop_of[earlier.results[0]]
+        if is_turned and is_shared and graph.weights_in(weight) not in recomputed:
+            found.append((op, list(op.operands).index(weight)))
     return found
+
+
+def _contraction(matmul: Any) -> str:
+    return str(matmul.attributes[MATMULS[matmul.name]])
 
 
 def _gather_again(matmul: Any, at: int) -> None:

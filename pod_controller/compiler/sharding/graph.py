@@ -6,6 +6,7 @@ those over the whole program gives classes such as "the batch" and "layer 3's he
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ MATMULS = {
     "stablehlo.dot_general": "dot_dimension_numbers",
 }
 
-_BATCH = frozenset([-1])  # The origin of whatever depends on the batch.
+_BATCH = frozenset([-1])  # The origin of activations.
 _RULE = "sdy.sharding_rule"
 _SLICES = ("stablehlo.dynamic_slice", "stablehlo.slice")
 
@@ -57,20 +58,30 @@ class Graph:
         arguments = list(self.main.regions[0].blocks[0].arguments)
         self.state, self.batch = arguments[:state_count], arguments[state_count:]
         self.ops: list[Any] = []  # Those that compute, in the order in which they run.
+        self.loop_of: dict[Any, Any] = {}  # For each of their results, the innermost or None.
+        self.barriers: list[Any] = []
         self._aliases: list[tuple[Any, Any]] = []  # Values that control flow only passes on.
         _run("func.func(sdy-populate-op-sharding-rules)", module)
-        results = self._read(self.main.regions[0], module, symbols)
+        results = self._read(self.main.regions[0], module, symbols, None)
         self._origins = self._find_origins()
         self._aliases += zip(results, self.state, strict=False)  # From one step to the next.
         self._factors = [each for op in self.ops for each in self._read_rule(op)]
         _run("symbol-dce,func.func(sdy-drop-sharding-rules)", module)
 
-    def depends_on_batch(self, value: Any) -> bool:
+    def is_activation(self, value: Any) -> bool:
+        """Whether it depends on the batch, or on the keys and counters that noise comes from."""
         return self._origins[value] == _BATCH
 
     def weights_in(self, value: Any) -> frozenset[int]:
-        """The state's arrays that `value` is made from, if the batch has no part in it."""
+        """The state's arrays that `value` is made from, unless it is an activation."""
         return self._origins[value] - _BATCH
+
+    def layers(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Each matmul of an activation with a weight, and those two."""
+        for op in (op for op in self.ops if op.name in MATMULS):
+            for activation, weight in itertools.permutations(op.operands):
+                if self.is_activation(activation) and self.weights_in(weight):
+                    yield op, activation, weight
 
     def classes(self, parts: int) -> Classes:
         """Dimensions that would be split together, if one of them were split into `parts`."""
@@ -121,7 +132,7 @@ class Graph:
                 _join(sets, source, target)
         return [sets[value] for value in self.state]
 
-    def _read(self, region: Any, module: Any, symbols: Any) -> list[Any]:
+    def _read(self, region: Any, module: Any, symbols: Any, loop: Any) -> list[Any]:
         """Returns the region's results."""
         *body, terminator = (view.operation for view in region.blocks[0].operations)
         for op in body:
@@ -129,21 +140,23 @@ class Graph:
             if op.name == "func.call":
                 callee = _own_copy(op, module, symbols).regions[0]
                 self._alias(inputs, callee.blocks[0].arguments)
-                self._alias(self._read(callee, module, symbols), outputs)
+                self._alias(self._read(callee, module, symbols, loop), outputs)
             elif op.name == "stablehlo.while":
                 condition, turn = op.regions
                 carried = list(turn.blocks[0].arguments)
                 self._alias(inputs, carried)
-                self._alias(self._read(turn, module, symbols), carried)
+                self._alias(self._read(turn, module, symbols, op), carried)
                 self._alias(carried, condition.blocks[0].arguments)
                 self._alias(carried, outputs)
             elif op.name in ("stablehlo.case", "stablehlo.if"):
                 for branch in op.regions:
-                    self._alias(self._read(branch, module, symbols), outputs)
+                    self._alias(self._read(branch, module, symbols, loop), outputs)
             elif op.name == "stablehlo.optimization_barrier":
                 self._alias(inputs, outputs)
+                self.barriers.append(op)
             else:
                 self.ops.append(op)
+                self.loop_of |= dict.fromkeys(outputs, loop)
         return list(terminator.operands)
 
     def _alias(self, sources: Iterable[Any], targets: Iterable[Any]) -> None:
@@ -158,8 +171,9 @@ class Graph:
                 readers[operand] += op.results
         origins: dict[Any, frozenset[int]] = collections.defaultdict(frozenset)
         origins |= {value: frozenset([at]) for at, value in enumerate(self.state)}
-        origins |= dict.fromkeys(self.batch, _BATCH)
-        pending = self.state + self.batch  # The batch goes first, since it absorbs the rest.
+        seeds = self.batch + [value for value in self.state if _seeds_noise(value)]
+        origins |= dict.fromkeys(seeds, _BATCH)
+        pending = self.state + seeds  # Those go first, since they absorb the rest.
         while pending:
             source = pending.pop()
             for target in readers[source]:
@@ -188,6 +202,11 @@ class Graph:
                 indices: Any = sdy.DimMappingAttr(dimension).factor_indices
                 if size > 1:
                     yield (value, axis), size, [factors[at] for at in indices]
+
+
+def _seeds_noise(value: Any) -> bool:
+    kind = str(value.type.element_type)
+    return kind == "ui32" or (kind in ("i32", "i64") and not shape(value))
 
 
 def _is_spread_scalar(value: Any) -> bool:

@@ -5,9 +5,14 @@ split by column and the second by row, and the pair needs one all-reduce each wa
 """
 
 import collections
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pod_controller.compiler.sharding.graph import MATMULS, Class, Classes, Graph
+from jax.extend.mlir.dialects import stablehlo
+
+from pod_controller.compiler.sharding.graph import MATMULS, Class, Classes, Graph, shape
+
+_DOT = "stablehlo.dot_general"
 
 
 class _Layer(NamedTuple):
@@ -18,7 +23,10 @@ class _Layer(NamedTuple):
 
 
 def split_dimensions(graph: Graph, classes: Classes) -> set[Class]:
-    layers, unsplittable = _layers(graph, classes)
+    first: dict[frozenset[int], _Layer] = {}
+    for op, activation, weight in graph.layers():
+        first.setdefault(graph.weights_in(weight), _layer(classes, op, activation, weight))
+    layers, unsplittable = list(first.values()), set(_head_widths(graph, classes))
     neighbours = collections.defaultdict(set)
     candidates: dict[Class, None] = {}
     for at, layer in enumerate(layers):
@@ -39,22 +47,20 @@ def split_dimensions(graph: Graph, classes: Classes) -> set[Class]:
     return chosen
 
 
-def _layers(graph: Graph, classes: Classes) -> tuple[list[_Layer], set[Class]]:
-    """Also what two activations are summed over, such as a head's width."""
-    layers: dict[frozenset[int], _Layer] = {}
-    unsplittable: set[Class] = set()
-    for op in (op for op in graph.ops if op.name in MATMULS):
-        result = classes.of(op.results[0])
-        activations = [x for x in op.operands if graph.depends_on_batch(x)]
-        weights = [x for x in op.operands if graph.weights_in(x)]
-        if len(activations) == 2:
-            left, right = map(classes.of, activations)
-            unsplittable |= set(left).intersection(right).difference(result)
-        elif activations and weights:
-            layers.setdefault(
-                graph.weights_in(weights[0]), _layer(classes, op, *activations, *weights)
+def _head_widths(graph: Graph, classes: Classes) -> Iterator[Class]:
+    """What two activations are multiplied over for each example. Scores would need all-reduces."""
+    whole = graph.classes(1)
+    batch = {whole.of(value)[0] for value in graph.batch}
+    for op in (op for op in graph.ops if op.name == _DOT):
+        if all(map(graph.is_activation, op.operands)) and batch & set(whole.of(op.results[0])):
+            left, numbers = (
+                op.operands[0],
+                stablehlo.DotDimensionNumbers(op.attributes[MATMULS[_DOT]]),
             )
-    return list(layers.values()), unsplittable
+            summed = [at for at in numbers.lhs_contracting_dimensions if shape(left)[at] > 1]
+            # A sum over both heads and positions is the gradient of a key that the heads share.
+            if len(summed) == 1:
+                yield classes.of(left)[summed[0]]
 
 
 def _layer(classes: Classes, op: Any, activation: Any, weight: Any) -> _Layer:
