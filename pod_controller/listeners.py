@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -58,27 +58,27 @@ async def grpc_server(
     return server, server.add_insecure_port(channels.join_address(settings.host, settings.port))
 
 
-def serve_monitors(
+async def serve_monitors(
     settings: Settings, server: grpc.aio.Server, port: int, monitor: Monitor
 ) -> pod_pb2.Ports:
     """tpu-info's service is on `server`, which can listen on a second port for it."""
 
-    def for_metrics(wanted: int) -> int:
-        return prometheus.serve(monitor, settings.host, wanted)
+    async def for_metrics(wanted: int) -> int:
+        return await prometheus.serve(monitor, settings.host, wanted)
 
-    def for_tpu_info(wanted: int) -> int:
+    async def for_tpu_info(wanted: int) -> int:
         address = channels.join_address(settings.host, wanted)
         return server.add_insecure_port(address) if wanted else port
 
     server.add_generic_rpc_handlers([tpu_info.handler(monitor)])
     return pod_pb2.Ports(
-        metrics=_listen(for_metrics, settings.metrics_port, _USUAL_METRICS_PORT),
-        tpu_info=_listen(for_tpu_info, settings.tpu_info_port, _USUAL_TPU_INFO_PORT),
+        metrics=await _listen(for_metrics, settings.metrics_port, _USUAL_METRICS_PORT),
+        tpu_info=await _listen(for_tpu_info, settings.tpu_info_port, _USUAL_TPU_INFO_PORT),
     )
 
 
-def _listen(bind: Callable[[int], int], wanted: int | None, usual: int) -> int:
+async def _listen(bind: Callable[[int], Awaitable[int]], wanted: int | None, usual: int) -> int:
     if wanted is None:
         with contextlib.suppress(OSError, RuntimeError):  # Another pod has it.
-            return bind(usual)
-    return bind(wanted or 0)
+            return await bind(usual)
+    return await bind(wanted or 0)

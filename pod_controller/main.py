@@ -69,7 +69,7 @@ class Controller:
         monitor = Monitor(runtime, fleet, queue)
         service = PodService(runtime, backend, self._token, fleet, faults, queue, monitor)
         server, port = await listeners.grpc_server(self._settings, service, backend)
-        service.ports = listeners.serve_monitors(self._settings, server, port, monitor)
+        service.ports = await listeners.serve_monitors(self._settings, server, port, monitor)
         await self._open(server, port)
         duties = runtime.engine.supervise, queue.serve, monitor.run, service.is_shutting_down.wait
         tasks = [asyncio.create_task(duty()) for duty in duties]

@@ -19,14 +19,16 @@ _EXECUTIONS = 3
 _SPANS = 10_000  # In one execution.
 
 _PICOSECONDS = 1e12
+_HBM, _READ, _WRITE = 1, 1, 2  # XProf's numbers for them.
 
-# XProf knows these lines by name, and keeps the ids from 0xDEADBEEF up for those that it derives.
+# XProf knows these lines by name.
 _STEPS, _MODULES, _OPS = "Steps", "XLA Modules", "XLA Ops"
 
 # XProf's categories, which decide what it counts as matmuls and as communication.
 _CATEGORIES = {"convolution": "convolution fusion", "dot_general": "convolution fusion"}
 
-Stats = dict[str, str | int | float]
+Stats = dict[str, str | int | float | bytes]
+_FIELDS = {str: "text", int: "count", float: "real", bytes: "content"}
 
 
 def write(content: bytes, folder: str | os.PathLike[str]) -> Path:
@@ -94,7 +96,7 @@ class _Plane:
         made = []
         for name, value in stats.items():
             stat = xplane_pb2.Stat(kind=self._stat_kinds[name])
-            setattr(stat, {str: "text", int: "count", float: "real"}[type(value)], value)
+            setattr(stat, _FIELDS[type(value)], value)
             self._plane.stat_kinds[stat.kind].id = stat.kind
             self._plane.stat_kinds[stat.kind].name = name
             made.append(stat)
@@ -120,7 +122,7 @@ def _fill(
             if plane.device in program.devices and length:
                 plane.add(_MODULES, plane.kind(at, f"{program.name}({at + 1})"), now, length)
                 if at == totals.index(max(totals)):
-                    name = str(execution + 1)
+                    name = str(execution)
                     plane.add(_STEPS, plane.kind(("step", name), name), now, length)
                 for event in events:
                     _add_event(plane, event, at + 1, program.name, now)
@@ -132,15 +134,19 @@ def _add_event(plane: _Plane, event: Event, program: int, program_name: str, ori
     op = span.name.replace("_", "-") + "-done" * event.is_wait
     name = f"{op}.{event.number}"
     stats: Stats = {"source": span.source} if span.source else {}
-    size = round(span.bytes * event.turns)
+    size = 0 if event.is_wait else round(span.bytes * event.turns)
     if event.lane == CORE:
+        written, accesses = round(span.written_bytes * event.turns), xplane_pb2.Accesses()
+        accesses.accesses.add(direction=_READ, memory=_HBM, bytes=size - written)
+        accesses.accesses.add(direction=_WRITE, memory=_HBM, bytes=written)
         stats |= {
             "program_id": program,
             "symbol_id": 2 * event.number + event.is_wait + 1,
             "hlo_category": _CATEGORIES.get(span.name, op.removesuffix("-done")),
             "tf_op": f"{program_name}/{span.name}:",
             "flops": round(span.flops * event.turns),
-            "bytes_accessed": 0 if event.is_wait else size,
+            "bytes_accessed": size,
+            "memory_access_breakdown": accesses.SerializeToString(),
         }
     else:
         stats["bytes"] = size

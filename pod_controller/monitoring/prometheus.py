@@ -1,6 +1,8 @@
 """A snapshot as Prometheus metrics. docs/monitoring.md lists them."""
 
 import asyncio
+import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +13,10 @@ from prometheus_client.registry import Collector
 from pod_controller.monitoring.snapshot import Monitor
 
 _DEADLINE_SECONDS = 30
+_HEADER = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+    b"Content-Length: %d\r\nConnection: close\r\n\r\n"
+)
 
 _JOB = ("job_id", "job_name")  # Prometheus keeps `job` for the target.
 
@@ -97,59 +103,76 @@ _GKE = {
 _GKE_MODELS = {"v4": "tpu-v4-podslice", "v5e": "tpu-v5-lite-podslice", "tpu7x": "tpu7x"}
 
 
-def serve(monitor: Monitor, host: str, port: int) -> int:
-    """Starts the HTTP server on a thread of its own, and returns its port."""
-    registry = prometheus_client.CollectorRegistry()
-    registry.register(_Collector(monitor, asyncio.get_running_loop()))
-    server, _ = prometheus_client.start_http_server(port, host, registry)
-    return server.server_port
+Series = tuple[tuple[tuple[str, ...], float], ...]  # Label values and a value for each.
 
 
-class _Collector(Collector):
-    def __init__(self, monitor: Monitor, loop: asyncio.AbstractEventLoop) -> None:
-        self._monitor = monitor
-        self._loop = loop
+async def serve(monitor: Monitor, host: str, port: int) -> int:
+    """Starts answering HTTP requests for any path, and returns the port.
 
-    async def _snapshot(self) -> dict[str, Any]:
-        return self._monitor.snapshot()
+    The library's server has threads of its own. While chips take every core, each hand-over between
+    those and the event loop would wait tens of milliseconds for its turn.
+    """
 
-    def collect(self) -> Iterator[Metric]:
-        taking = asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop)
-        snapshot = taking.result(_DEADLINE_SECONDS)
-        yield from _own_metrics(snapshot)
-        yield from _gke_metrics(snapshot, self._monitor.serial_number)
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        failures = OSError, EOFError, asyncio.LimitOverrunError
+        with contextlib.closing(writer), contextlib.suppress(*failures):
+            async with asyncio.timeout(_DEADLINE_SECONDS):
+                request = await reader.readuntil(b"\r\n\r\n")
+                snapshot, serial_number = monitor.snapshot(), monitor.serial_number
+                body = b"".join([*_own_metrics(snapshot), *_gke_metrics(snapshot, serial_number)])
+                writer.write(_HEADER % len(body) + (b"" if request.startswith(b"HEAD") else body))
+                await writer.drain()
+
+    server = await asyncio.start_server(answer, host, port)
+    return int(server.sockets[0].getsockname()[1])
 
 
-def _own_metrics(snapshot: dict[str, Any]) -> Iterator[Metric]:
+@functools.lru_cache(maxsize=128)
+def _family(name: str, text: str, labels: tuple[str, ...], series: Series) -> bytes:
+    """Formatting is most of a scrape's cost, and most families are as they were the last time."""
+    is_counter = name.endswith("_total") and name not in _GKE
+    family = (CounterMetricFamily if is_counter else GaugeMetricFamily)(name, text, labels=labels)
+    for values, value in series:
+        family.add_metric(values, value)
+    return prometheus_client.generate_latest(_Single(family))
+
+
+class _Single(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> list[Metric]:
+        return [self._family]
+
+
+def _own_metrics(snapshot: dict[str, Any]) -> Iterator[bytes]:
+    def labelled(table: str, labels: tuple[str, ...]) -> list[tuple[tuple[str, ...], Any]]:
+        return [(tuple(str(row[label]) for label in labels), row) for row in snapshot[table]]
+
     for table, (name, labels, text) in _INFO.items():
-        info = GaugeMetricFamily(f"podsim_{name}", text, labels=labels)
-        for row in snapshot[table]:
-            info.add_metric([str(row[label]) for label in labels], 1)
-        yield info
+        series = tuple((values, 1) for values, _ in labelled(table, labels))
+        yield _family(f"podsim_{name}", text, labels, series)
     for table, (labels, columns) in _METRICS.items():
-        rows = [([str(row[label]) for label in labels], row) for row in snapshot[table]]
+        rows = labelled(table, labels)
         for column, (name, text) in columns.items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"podsim_{name}", text, labels=labels)
-            for values, row in rows:
-                if row[column] is not None:
-                    family.add_metric(values, row[column])
-            yield family
+            series = tuple((values, row[column]) for values, row in rows if row[column] is not None)
+            yield _family(f"podsim_{name}", text, labels, series)
+    scalars = tuple(
+        ((*values, key), value)
+        for values, job in labelled("jobs", _JOB)
+        for key, value in job["metrics"].items()
+    )
     text = "The loss and the other scalars of the job's latest step."
-    scalars = GaugeMetricFamily("podsim_job_metric", text, labels=(*_JOB, "key"))
-    for job in snapshot["jobs"]:
-        for key, value in job["metrics"].items():
-            scalars.add_metric([job["job_id"], job["job_name"], key], value)
-    yield scalars
+    yield _family("podsim_job_metric", text, (*_JOB, "key"), scalars)
 
 
-def _gke_metrics(snapshot: dict[str, Any], serial_number: int) -> Iterator[Metric]:
+def _gke_metrics(snapshot: dict[str, Any], serial_number: int) -> Iterator[bytes]:
     (pod,) = snapshot["pod"]
     model = _GKE_MODELS.get(pod["generation"], f"tpu-{pod['generation']}-slice")
     labels = ("accelerator_id", "make", "model", "tpu_topology")
+    rows = [
+        ((f"{serial_number}-{chip['chip']}", "cloud-tpu", model, pod["topology"]), chip)
+        for chip in snapshot["chips"]
+    ]
     for name, (column, factor, text) in _GKE.items():
-        family = GaugeMetricFamily(name, text, labels=labels)
-        for chip in snapshot["chips"]:
-            values = f"{serial_number}-{chip['chip']}", "cloud-tpu", model, pod["topology"]
-            family.add_metric(values, factor * chip[column])
-        yield family
+        yield _family(name, text, labels, tuple((x, factor * chip[column]) for x, chip in rows))

@@ -47,7 +47,7 @@ class Monitor:
             for usage in (recent, total)
         )
         states = [job.status.state for job in self._queue.jobs.values()]
-        devices = [self._device(at, total, recent, seconds or 1) for at in range(pod.devices)]
+        devices = [self._device(at, total, recent, seconds) for at in range(pod.devices)]
         summary = {
             "slice": pod.name,
             "generation": pod.chip.generation,
@@ -63,7 +63,7 @@ class Monitor:
             "pod": [summary],
             "devices": devices,
             "chips": [self._chip(chip, devices) for chip in range(pod.chips)],
-            "links": [self._link(ends, total, recent, seconds or 1) for ends in self._links],
+            "links": [self._link(ends, total, recent, seconds) for ends in self._links],
             "collectives": [_collective(kind, total) for kind in collectives.RULES],
             "jobs": list(map(_job, self._queue.recent)),
         }
@@ -72,8 +72,11 @@ class Monitor:
         hbm, chip = self._runtime.hbm[device], self.pod.chip
         hbm_seconds = recent.sums["hbm_bytes", device] / (chip.hbm_gbps * 1e9 / chip.devices)
         return {
-            **{name: recent.sums[name, device] / seconds for name in ("busy", "mxu", "vector")},
-            "hbm_bandwidth": hbm_seconds / seconds,
+            **{
+                name: _share(recent.sums[name, device], seconds)
+                for name in ("busy", "mxu", "vector")
+            },
+            "hbm_bandwidth": _share(hbm_seconds, seconds),
             "hbm_used": hbm.used,
             "hbm_total": hbm.capacity,
             "hbm_peak": max(hbm.used, recent.peaks["hbm", device]) / hbm.capacity,
@@ -103,8 +106,13 @@ class Monitor:
             "up": slowness != CUT,
             "health": 1 / slowness,
             "bytes": total.sums["link_bytes", ends],
-            "busy": recent.sums["link_busy", ends] / seconds,
+            "busy": _share(recent.sums["link_busy", ends], seconds),
         }
+
+
+def _share(part: float, whole: float) -> float:
+    """Rounded, so that a steady job reads the same whatever number of its steps was added up."""
+    return round(part / whole, 12) if whole else 0.0
 
 
 def _collective(kind: str, total: Usage) -> Row:

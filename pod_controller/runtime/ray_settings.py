@@ -19,7 +19,9 @@ _LOCAL = {
     # Otherwise Ray finds its address by probing a public one, and listens on every interface.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
-    "RAY_worker_niceness": "0",
+    # Enough for the controller to answer promptly among busy chips. With Ray's 15, other programs
+    # could starve a chip until it was taken for frozen.
+    "RAY_worker_niceness": "5",
     "RAY_kill_worker_timeout_milliseconds": "200",  # A frozen chip cannot end gracefully.
     # podsim refuses work that the host has no RAM for. Ray would kill a chip instead.
     "RAY_memory_monitor_refresh_ms": "0",

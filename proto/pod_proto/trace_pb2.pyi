@@ -35,6 +35,7 @@ class Span(_message.Message):
     LANES_FIELD_NUMBER: _builtins.int
     PIPELINED_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
+    WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The op's."""
     result: _builtins.str
@@ -49,6 +50,8 @@ class Span(_message.Message):
     dma_seconds: _builtins.float
     pipelined: _builtins.bool
     """Then it runs during another turn of its loop, and has no start."""
+    written_bytes: _builtins.int
+    """Of a kernel's `bytes`."""
     @_builtins.property
     def lanes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What a transfer occupies."""
@@ -71,10 +74,11 @@ class Span(_message.Message):
         lanes: _abc.Iterable[_builtins.str] | None = ...,
         pipelined: _builtins.bool = ...,
         regions: _abc.Iterable[Global___Region] | None = ...,
+        written_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dma_seconds", b"dma_seconds", "flops", b"flops", "lanes", b"lanes", "name", b"name", "pipelined", b"pipelined", "regions", b"regions", "result", b"result", "seconds", b"seconds", "source", b"source", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dma_seconds", b"dma_seconds", "flops", b"flops", "lanes", b"lanes", "name", b"name", "pipelined", b"pipelined", "regions", b"regions", "result", b"result", "seconds", b"seconds", "source", b"source", "start", b"start", "written_bytes", b"written_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,7 @@ def test_xprof_shows_a_jobs_trace_and_op_profile(service, tmp_path):
     root = tool(file, "op_profile")["byProgram"]
     assert root["metrics"]["rawFlops"] == pytest.approx(8 * 3 * program.flops)
     assert root["metrics"]["flops"] == pytest.approx(program.mxu_utilization, rel=0.01)
+    assert root["metrics"]["rawBytesAccessedArray"][0] == 8 * 3 * program.hbm_traffic_bytes
     nodes = list(leaves(root))
     assert {"convolution fusion", "all-reduce"} <= {node["name"] for node in nodes}
     assert any("training.py" in str(node.get("xla", {}).get("sourceInfo")) for node in nodes)

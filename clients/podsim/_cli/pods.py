@@ -56,7 +56,7 @@ def up(
         parse_slice(slice_name, num_slices, chip).to_json(),
         ray_address=ray_address,
         state_folder=absolute(state_dir),
-        host=host.strip("[]"),
+        host=channels.LOOPBACK if host == "localhost" else host.strip("[]"),
         port=port,
         metrics_port=metrics_port,
         tpu_info_port=tpu_info_port,

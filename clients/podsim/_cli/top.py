@@ -135,7 +135,7 @@ def _plane(chips: list[Row], links: dict[tuple[int, int], Row], is_named: bool) 
             for line, left, right in zip(band, cell, beside, strict=True):
                 left.align("left", _CELL)
                 right.align("left", _LINK + 1)
-                line.append(left + right)
+                line.append(left).append(right)
         lines += band
     plane = Text("\n").join(lines)
     plane.no_wrap = True

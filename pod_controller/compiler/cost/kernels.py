@@ -23,6 +23,7 @@ class Work:
     hbm_bytes: int = 0
     vector_seconds: float = 0
     dma_seconds: float = 0
+    written_bytes: int = 0  # Of `hbm_bytes`.
 
 
 def hbm_seconds(read: float, written: float, chip: Chip) -> float:
@@ -66,7 +67,7 @@ class _Traffic:
         read = sum(self._fetched[loop.operands[at]] for at in filled)
         written = sum(self._stored(loop.results[at]) for at in filled)
         seconds = hbm_seconds(read, written, chip)
-        return Work(seconds, hbm_bytes=read + written, dma_seconds=seconds)
+        return Work(seconds, hbm_bytes=read + written, dma_seconds=seconds, written_bytes=written)
 
     def kernel(self, op: Op, chip: Chip) -> Work:
         if _is_free(op, self._buffer_of, self._placement):
@@ -138,4 +139,4 @@ def _work(op: Op, reads: list[int], written: int, chip: Chip) -> Work:
     latency += chip.mxu_microseconds * bool(ideal)
     latency += chip.reduction_microseconds * any(map(vector.reduces, inner))
     seconds = 1e-6 * latency + max(times) + min(times) / steps
-    return Work(seconds, flops, ideal, read + written, vector_seconds, times[1])
+    return Work(seconds, flops, ideal, read + written, vector_seconds, times[1], written)

@@ -45,6 +45,7 @@ def _fill(region: Region, turns: Turns, lanes: dict[Hashable, str]) -> None:
             seconds=work.seconds,
             flops=work.flops,
             bytes=work.hbm_bytes if resources is None else collectives.payload_bytes(op),
+            written_bytes=work.written_bytes,
             dma_seconds=work.dma_seconds,
             lanes=sorted(lanes[each] for each in resources or ()),
             pipelined=bool(op.get("pipelined")),
