@@ -26,14 +26,18 @@ _SERVER_OPTIONS = (
 )
 
 
+def _socket(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+
+
 def require_free_ports(settings: Settings) -> None:
     """Better now than after the user has waited for the chips."""
     host = settings.host
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with contextlib.ExitStack() as held:
         for port in (settings.port, settings.metrics_port or 0, settings.tpu_info_port or 0):
             try:
-                held.enter_context(socket.create_server((host, port), family=family))
+                held.enter_context(_socket(host, port))
             except (OSError, TypeError) as error:
                 raise PodError(
                     Code.FAILED_PRECONDITION,
@@ -64,7 +68,9 @@ async def serve_monitors(
     """tpu-info's service is on `server`, which can listen on a second port for it."""
 
     async def for_metrics(wanted: int) -> int:
-        return await prometheus.serve(monitor, settings.host, wanted)
+        listener = _socket(settings.host, wanted)
+        await prometheus.serve(monitor, listener)
+        return int(listener.getsockname()[1])
 
     async def for_tpu_info(wanted: int) -> int:
         address = channels.join_address(settings.host, wanted)

@@ -43,6 +43,12 @@ def _count(region: Region) -> int:
     return sum(1 + sum(map(_count, span.regions)) for span in region.spans)
 
 
+def _numbered(region: Region, number: int) -> Iterator[tuple[int, Span]]:
+    for span in region.spans:
+        yield number, span
+        number += 1 + sum(map(_count, span.regions))
+
+
 def _turns(region: Region, start: float, scale: float, number: int, most: int) -> Iterator[Event]:
     times = round(region.times)
     if abs(region.times - times) > 1e-9 or times * _count(region) > most:
@@ -86,7 +92,15 @@ def _turn(region: Region, origin: float, scale: float, number: int, most: int) -
             if span.start > now + _NEGLIGIBLE:
                 yield from wait_until(span.start)
             inside = end - sum(each.times * each.seconds for each in span.regions)
-            yield event(CORE, span.start, inside, span, number)
+            now, at = span.start, number + 1
+            for each in span.regions:  # The first and the last turn have no other to hide behind.
+                for place, transfer in _numbered(each, at):
+                    if transfer.pipelined:
+                        start, now = now, now + transfer.seconds
+                        yield event(CORE, start, now, transfer, place, True)
+                        yield from (event(x, start, now, transfer, place) for x in transfer.lanes)
+                at += _count(each)
+            yield event(CORE, now, inside, span, number)
             yield event(DMA, span.start, span.start + span.dma_seconds, span, number)
             for each in span.regions:
                 share = most * _count(each) // total

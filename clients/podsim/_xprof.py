@@ -125,16 +125,16 @@ def _fill(
                     name = str(execution)
                     plane.add(_STEPS, plane.kind(("step", name), name), now, length)
                 for event in events:
-                    _add_event(plane, event, at + 1, program.name, now)
+                    _add_event(plane, event, trace, at + 1, now)
             now += length
 
 
-def _add_event(plane: _Plane, event: Event, program: int, program_name: str, origin: float) -> None:
+def _add_event(plane: _Plane, event: Event, trace: Trace, program: int, origin: float) -> None:
     span = event.span
     op = span.name.replace("_", "-") + "-done" * event.is_wait
     name = f"{op}.{event.number}"
     stats: Stats = {"source": span.source} if span.source else {}
-    size = 0 if event.is_wait else round(span.bytes * event.turns)
+    size = 0 if event.is_wait and DMA not in span.lanes else round(span.bytes * event.turns)
     if event.lane == CORE:
         written, accesses = round(span.written_bytes * event.turns), xplane_pb2.Accesses()
         accesses.accesses.add(direction=_READ, memory=_HBM, bytes=size - written)
@@ -143,8 +143,9 @@ def _add_event(plane: _Plane, event: Event, program: int, program_name: str, ori
             "program_id": program,
             "symbol_id": 2 * event.number + event.is_wait + 1,
             "hlo_category": _CATEGORIES.get(span.name, op.removesuffix("-done")),
-            "tf_op": f"{program_name}/{span.name}:",
-            "flops": round(span.flops * event.turns),
+            "tf_op": f"{trace.programs[program - 1].name}/{span.name}:",
+            "flops": round((span.mxu_seconds * trace.peak_flops or span.flops) * event.turns),
+            "model_flops": round(span.flops * event.turns),
             "bytes_accessed": size,
             "memory_access_breakdown": accesses.SerializeToString(),
         }

@@ -53,13 +53,22 @@ def number(title, description, unit, expression, bad_from=None):
     return described(panel.graph_mode(BigValueGraphMode.NONE), title, description, unit, 4, 4)
 
 
-def matrix(title, description, expression, column, row, colours):
+def matrix(title, description, expression, column, row, order, colours):
+    """Grafana takes rows and columns as they come, so they are first sorted by label `order`."""
     query = prometheus.Dataquery().ref_id("A").expr(expression).instant()
-    pivot = {"columnField": column, "rowField": row, "valueField": "Value", "emptyValue": "null"}
     panel = table.Panel().with_target(query.format(PromQueryFormat.TABLE)).thresholds(colours)
-    panel.with_transformation(
-        models.DataTransformerConfig(id_val="groupingToMatrix", options=pivot)
-    )
+    pivot = {"columnField": column, "rowField": row, "valueField": "Value", "emptyValue": "null"}
+    steps = [
+        (
+            "convertFieldType",
+            {"conversions": [{"targetField": order, "destinationType": "number"}]},
+        ),
+        ("sortBy", {"sort": [{"field": order}]}),
+        ("groupingToMatrix", pivot),
+        *[("sortBy", {"sort": [{"field": f"{row}\\{column}"}]})] * (order == column),
+    ]
+    for name, options in steps:
+        panel.with_transformation(models.DataTransformerConfig(id_val=name, options=options))
     panel.cell_options(TableColoredBackgroundCellOptions()).min_width(50)
     return described(panel, title, description, SHARE, 12, 9)
 
@@ -75,15 +84,19 @@ def chip_map(title, description, metric, colours):
     placed = f"{value} * on (chip) group_left (x, y, z, slice_index) podsim_chip_info{{{POD}}}"
     rows = f'label_join({placed}, "slice_z_y", ",", "slice_index", "z", "y")'
     where = "Columns are x, and rows are slice, z and y."
-    panel = matrix(title, f"{description} {where}", rows, "x", "slice_z_y", colours)
+    panel = matrix(title, f"{description} {where}", rows, "x", "slice_z_y", "chip", colours)
     return panel.mappings(special(-1, "DOWN"))
 
 
 def link_map(title, description, expression, colours):
-    # A bare number in the first column would be coloured as if it were a value.
-    rows = f'label_replace({expression}, "sender", "chip $1", "chip", "(.*)")'
+    # A bare number in the first column would be coloured as if it were a value. Zeros make it sort.
+    rows = expression
+    for zeros, digits in (("", ".*"), ("0", ".."), ("00", ".")):
+        rows = f'label_replace({rows}, "sender", "chip {zeros}$1", "chip", "({digits})")'
     where = "Rows send, and columns receive."
-    return matrix(title, f"{description} {where}", rows, "neighbour", "sender", colours)
+    return matrix(
+        title, f"{description} {where}", rows, "neighbour", "sender", "neighbour", colours
+    )
 
 
 def variable(name, label, query):
@@ -114,7 +127,9 @@ def board(name, description, chooser, panels):
     built.with_variable(any_of(chooser))
     for at, panel in enumerate(panels, start=1):
         built.with_panel(panel.id(at))
-    return built.build()
+    finished = built.build()
+    finished.links[0].placement = None  # The SDK's default hides it in a menu.
+    return finished
 
 
 def chips():

@@ -7,6 +7,7 @@ as it arrives, a failure is stored under the names of its results, and slow answ
 import asyncio
 import inspect
 import itertools
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
@@ -23,6 +24,9 @@ from pod_proto import ifrt_pb2
 from pod_proto.ifrt_pb2 import Handle, Request, Response
 
 Piece = Request.MakeArray | Request.MakeShardedArrays.Piece
+
+# JAX compiles an eager op for each shape that it meets, and that is no recompilation.
+_EAGER_PRODUCT = re.compile(r"jit__?(conv\w*|dot(_general)?|einsum|inner|matmul|tensordot|vdot)")
 
 
 class Session:
@@ -234,8 +238,8 @@ class Session:
             raise PodError(Code.UNIMPLEMENTED, "podsim does not support host callbacks.")
         for warning in executable.compiled.warnings:
             self._warn(warning)
-        # JAX's eager ops share their names too, but few of them multiply matrices.
-        if any(part.flops for part in executable.compiled.parts):
+        has_matmul = any(part.flops for part in executable.compiled.parts)
+        if has_matmul and not _EAGER_PRODUCT.fullmatch(executable.compiled.name):
             self._runtime.compiler.recompilations += executable.compiled.name in self._names
             self._names.add(executable.compiled.name)
         handle = next(self._handles)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -106,8 +107,8 @@ _GKE_MODELS = {"v4": "tpu-v4-podslice", "v5e": "tpu-v5-lite-podslice", "tpu7x": 
 Series = tuple[tuple[tuple[str, ...], float], ...]  # Label values and a value for each.
 
 
-async def serve(monitor: Monitor, host: str, port: int) -> int:
-    """Starts answering HTTP requests for any path, and returns the port.
+async def serve(monitor: Monitor, listener: socket.socket) -> None:
+    """Starts answering HTTP requests for any path.
 
     The library's server has threads of its own. While chips take every core, each hand-over between
     those and the event loop would wait tens of milliseconds for its turn.
@@ -123,8 +124,7 @@ async def serve(monitor: Monitor, host: str, port: int) -> int:
                 writer.write(_HEADER % len(body) + (b"" if request.startswith(b"HEAD") else body))
                 await writer.drain()
 
-    server = await asyncio.start_server(answer, host, port)
-    return int(server.sockets[0].getsockname()[1])
+    await asyncio.start_server(answer, sock=listener)
 
 
 @functools.lru_cache(maxsize=128)

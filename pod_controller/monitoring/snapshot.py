@@ -35,7 +35,8 @@ class Monitor:
         # Between two of its steps, a training job has nothing on the chips.
         last = self._queue.recent[-1].status if self._queue.recent else None
         is_training = bool(last and (last.kind, last.state) == ("training", "running"))
-        self._runtime.meter.advance(is_busy=self._runtime.engine.is_busy or is_training)
+        is_busy = self._runtime.engine.is_busy or is_training
+        self._runtime.meter.advance(is_busy=is_busy and self._fleet.is_whole.is_set())
 
     def snapshot(self) -> dict[str, Any]:
         """Shares are of the modelled time of the busiest device, and are 0 when there is none."""
@@ -70,6 +71,7 @@ class Monitor:
 
     def _device(self, device: int, total: Usage, recent: Usage, seconds: float) -> Row:
         hbm, chip = self._runtime.hbm[device], self.pod.chip
+        seconds *= bool(self._fleet.chips[self.pod.chip_of(device)].address)  # It may be down.
         hbm_seconds = recent.sums["hbm_bytes", device] / (chip.hbm_gbps * 1e9 / chip.devices)
         return {
             **{

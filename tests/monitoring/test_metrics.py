@@ -8,7 +8,7 @@ import time
 import jax
 import numpy as np
 import pytest
-from rich.console import Console
+from rich.console import Console, ConsoleDimensions
 from tpu_info import device, metrics
 
 import training
@@ -110,7 +110,7 @@ def test_a_scrape_waits_for_no_chip(service):
 def test_recompiling_a_step_is_counted_and_eager_ops_are_not(pod):
     before, square = Scrape(pod).value("podsim_recompilations_total"), jax.jit(lambda x: x.T @ x)
     for rows in (3, 4, 5):
-        square(jax.numpy.tanh(normal(rows, 7))).block_until_ready()
+        square(jax.numpy.tanh(normal(rows, 7)) @ normal(7, 7)).block_until_ready()
     assert Scrape(pod).value("podsim_recompilations_total") == before + 2
 
 
@@ -153,6 +153,10 @@ def test_top_shows_the_torus_and_the_job(service):
     snapshot["chips"][5]["up"] = False
     Console(file=(screen := io.StringIO())).print(top.View("").draw(snapshot))
     assert re.search(r"chip 5 *\n.*DOWN", screen.getvalue())
+    small = top.View("").draw(snapshot, ConsoleDimensions(80, 14))
+    Console(file=(screen := io.StringIO())).print(small)
+    assert len(screen.getvalue().splitlines()) <= 14
+    assert "chip 5 is down" in screen.getvalue()
 
 
 def test_the_manual_lists_every_metric(service):

@@ -128,7 +128,9 @@ def test_every_panel_has_sensible_data_and_faults_raise_alerts(query, usual_pod)
                 rows = query(filled_in(target["expr"]))
                 assert rows, (panel["title"], target["expr"])
                 assert all(least <= x <= most for _, x in rows), (panel["title"], rows)
-                for pivot in (each["options"] for each in panel.get("transformations", ())):
+                if steps := panel.get("transformations"):
+                    _, order, pivot = (each["options"] for each in steps[:3])
+                    assert all(x[order["sort"][0]["field"]].isdigit() for x, _ in rows)
                     cells = {(x[pivot["rowField"]], x[pivot["columnField"]]) for x, _ in rows}
                     assert len(cells) == len(rows)
 

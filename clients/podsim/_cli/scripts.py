@@ -137,7 +137,7 @@ class _Outputs:
                 raise PodsimError(message) from None
         if self._trace and any(program.executions for program in report.programs):
             _xprof.write(client.trace(job), self._trace)
-            say(f"open the modelled timeline with: xprof --logdir {self._trace}")
+            say(f"for the trace viewer and the op profile, run: xprof --logdir {self._trace}")
         elif self._trace:
             say("there is no trace, because no program ran.")
         return report

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.columns import Columns
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleDimensions, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
@@ -23,6 +23,8 @@ _REFRESH_SECONDS = 1
 _HISTORY = 40
 _CELL = 14  # Columns for a chip.
 _LINK = 5  # And for the link beside it.
+_GAP = 4  # Between blocks.
+_HEADING_LINES = 6
 _SPARKS = "▁▂▃▄▅▆▇█"
 
 Row = dict[str, Any]
@@ -38,7 +40,8 @@ def top(
         view, client = View(pod.address), pod._client
 
         def frame() -> RenderableType:
-            return view.draw(json.loads(client.call(client.stub.GetSnapshot, pod_pb2.Empty()).json))
+            reply = client.call(client.stub.GetSnapshot, pod_pb2.Empty())
+            return view.draw(json.loads(reply.json), console.size if console.is_terminal else None)
 
         if once or not console.is_terminal:
             console.print(frame())
@@ -54,7 +57,9 @@ class View:
         self._address = address
         self._losses: collections.deque[tuple[str, int, float]] = collections.deque(maxlen=_HISTORY)
 
-    def draw(self, snapshot: dict[str, list[Row]]) -> RenderableType:
+    def draw(
+        self, snapshot: dict[str, list[Row]], size: ConsoleDimensions | None = None
+    ) -> RenderableType:
         (pod,), chips = snapshot["pod"], snapshot["chips"]
         links = {(each["chip"], each["neighbour"]): each for each in snapshot["links"]}
         planes = collections.defaultdict(list)
@@ -73,13 +78,20 @@ class View:
         faults += [
             f"chip {x['chip']} replaced {x['replacements']}x" for x in chips if x["replacements"]
         ]
+        faults[:0] = [f"chip {chip['chip']} is down" for chip in chips if not chip["up"]]
+        blocks = [_plane(each, links) for each in planes.values()]
+        if size and not _fit(blocks, size):
+            blocks = list(map(_small_plane, planes.values()))
+        if len(planes) > 1:
+            names = (Text.assemble((f"z = {z}, slice {at}\n", "bold")) for at, z in planes)
+            blocks = [name.append(block) for name, block in zip(names, blocks, strict=True)]
         return Group(
             Text(heading, "bold"),
             *self._job(snapshot["jobs"][-1:]),
             Text(", ".join(faults), "red"),
             Text("Shares of modelled time: MXU on chips, the busier direction on links.", "dim"),
             Text(),
-            Columns([_plane(x, links, len(planes) > 1) for x in planes.values()], padding=(1, 4)),
+            Columns(blocks, padding=(1, _GAP)),
         )
 
     def _job(self, jobs: list[Row]) -> list[Text]:
@@ -113,7 +125,23 @@ class View:
         return "".join(_SPARKS[round(7 * (x - low) / (high - low or 1))] for x in losses)
 
 
-def _plane(chips: list[Row], links: dict[tuple[int, int], Row], is_named: bool) -> Text:
+def _fit(blocks: list[Text], size: ConsoleDimensions) -> bool:
+    lines = blocks[0].plain.splitlines()
+    across = (size.width + _GAP) // (len(lines[0]) + _GAP)
+    return (
+        across > 0 and -(-len(blocks) // across) * (len(lines) + 2) + _HEADING_LINES <= size.height
+    )
+
+
+def _small_plane(chips: list[Row]) -> Text:
+    plane = Text()
+    for chip in chips:
+        plane.append("\n" * (chip["x"] == 0 and chip["y"] > 0))
+        plane.append(f"{chip['mxu']:4.0%} " if chip["up"] else "DOWN ", "" if chip["up"] else "red")
+    return plane
+
+
+def _plane(chips: list[Row], links: dict[tuple[int, int], Row]) -> Text:
     """The chips of one z, with x across. A link that wraps round is drawn after the last chip."""
     grid = {(chip["x"], chip["y"]): chip["chip"] for chip in chips}
     across, down = (max(axis) + 1 for axis in zip(*grid, strict=True))
@@ -126,7 +154,7 @@ def _plane(chips: list[Row], links: dict[tuple[int, int], Row], is_named: bool) 
         both = [links[each] for each in (ends, ends[::-1]) if each in links]
         return max(both, key=lambda each: each["busy"], default=None)
 
-    lines = [Text(f"z = {chips[0]['z']}, slice {chips[0]['slice_index']}", "bold")] * is_named
+    lines = []
     for y in range(down):
         band = [Text() for _ in range(4)]
         for chip in chips[y * across : (y + 1) * across]:

@@ -123,8 +123,12 @@ class Schedule:
         tally.seconds = max(now, *free.values(), *busy.values(), 0)
         tally.waiting_seconds += max(0, tally.seconds - working)
         if is_main:
-            cached = self._placement.cached.intersection(block.parameters)
-            tally.hbm_bytes += sum(hbm.footprint(value.dtype, value.shape) for value in cached)
+            for value in self._placement.cached.intersection(block.parameters):
+                load = kernels.Work(ready[value], hbm_bytes=hbm.footprint(value.dtype, value.shape))
+                tally.add_work(load)
+                tally.slots.insert(
+                    0, timeline.Slot(Op("prefetch", (), (value,)), 0, load, ["prefetch"])
+                )
         return tally
 
     def _control(

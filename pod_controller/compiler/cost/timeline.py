@@ -28,6 +28,7 @@ class Turns(NamedTuple):
 def encode(turns: Turns, pod: Slice) -> bytes:
     axes = ["Link within the chip", *(f"Links along {axis}" for axis in "xyz"[: len(pod.topology)])]
     lanes: dict[Hashable, str] = {"to_device": "PCIe from host", "to_host": "PCIe to host"}
+    lanes["prefetch"] = "HBM DMA"
     lanes.update(enumerate([*axes, "Data-centre network"]))
     region = Region()
     _fill(region, turns, lanes)
@@ -44,8 +45,9 @@ def _fill(region: Region, turns: Turns, lanes: dict[Hashable, str]) -> None:
             start=start,
             seconds=work.seconds,
             flops=work.flops,
-            bytes=work.hbm_bytes if resources is None else collectives.payload_bytes(op),
+            bytes=work.hbm_bytes or (collectives.payload_bytes(op) if resources else 0),
             written_bytes=work.written_bytes,
+            mxu_seconds=work.mxu_seconds,
             dma_seconds=work.dma_seconds,
             lanes=sorted(lanes[each] for each in resources or ()),
             pipelined=bool(op.get("pipelined")),
