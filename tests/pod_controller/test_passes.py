@@ -1,5 +1,6 @@
 """The compiler's passes, seen in the programs that a pod compiles and in what its links carry."""
 
+import math
 import re
 
 import jax
@@ -71,11 +72,21 @@ def test_a_fully_sharded_gradient_crosses_the_links_once(pod):
     assert sum(traffic_of(pod, lambda: gradient(x)).values()) == 7 * 64 * 64 * 4
 
 
+def test_sums_that_are_only_added_together_cross_the_links_once(pod):
+    def sums(x):
+        return x + lax.psum(x * 2, "a") + lax.psum(x.astype("f2"), "a") + lax.pmax(x, "a")
+
+    function, x = per_device(sums, make_mesh(a=8)), np.arange(8 * MIB, dtype="f4") % 7
+    assert collectives(function, x) == ["all_reduce"] * 2
+    rows = x.reshape(8, -1)
+    np.testing.assert_array_equal(function(x), (rows + 3 * rows.sum(0) + rows.max(0)).ravel())
+
+
 def test_small_independent_collectives_are_combined():
     def sums(x):
         first = [lax.psum(x * k, "a") for k in (1, 2, 3)]
         gathered = [lax.all_gather(x + k, "a", tiled=True) for k in (1, 2)]
-        return lax.psum(sum(first), "a") + sum(gathered)[:1]
+        return lax.psum(math.prod(first), "a") + sum(gathered)[:1]
 
     function = per_device(sums, make_mesh(a=8))
     assert sorted(collectives(function, normal(8, 4))) == ["all_gather", "all_reduce", "all_reduce"]
