@@ -7,28 +7,35 @@ import statistics
 
 import workloads
 
-from podsim import _estimate
-
-MEASURED = "time_us"
+from podsim import PodsimError, _estimate
 
 
 def predict(row):
-    work = workloads.workload(row)
-    reports = (
-        (weight, _estimate.estimate_module(module, work.pod, work.devices))
-        for weight, module in work.programs
-    )
-    return 1e6 * sum(weight * report.programs[0].seconds for weight, report in reports)
+    """In the unit of the row's measured column."""
+    programs = [
+        (weight, _estimate.client().estimate(request).programs[0])
+        for weight, request in workloads.workload(row).programs
+    ]
+    seconds = sum(weight * program.seconds for weight, program in programs)
+    if "layers" in row:
+        return {"predicted": seconds, "fits": programs[0][1].fits}
+    return {"predicted": 1e6 * seconds}
 
 
 def print_errors(rows):
     errors = collections.defaultdict(list)
-    for row in (row for row in rows if row.get(MEASURED)):
+    for row in rows:
         kind = row.get("mode") or ("collective" if "group_size" in row else "memory")
-        errors[kind, row.get("set", "")].append(abs(row["predicted"] / float(row[MEASURED]) - 1))
+        if measured := row.get("time_us") or row.get("step_s"):
+            error = abs(row["predicted"] / float(measured) - 1)
+            errors["training" if "layers" in row else kind, row.get("set", "")].append(error)
+            if "layers" in row:
+                errors["training", "all"].append(error)
     print(f"{'kind':11}{'set':26}{'rows':>5}{'mean error':>12}{'worst':>8}")
     for (kind, name), each in errors.items():
         print(f"{kind:11}{name:26}{len(each):5}{statistics.mean(each):12.1%}{max(each):8.1%}")
+    if steps := [row["fits"] for row in rows if "fits" in row]:
+        print(f"{sum(steps)} of {len(steps)} training rows fit.")
 
 
 def main():
@@ -44,10 +51,10 @@ def main():
             parser.error(f"cannot read {table}: {error}")
         for number, row in enumerate(found, start=1):
             try:
-                rows.append(row | {"predicted": predict(row)})
+                rows.append(row | predict(row))
             except KeyError as error:
                 parser.error(f"{table}, row {number}: missing column or unknown name {error}")
-            except (TypeError, ValueError) as error:
+            except (PodsimError, TypeError, ValueError) as error:
                 parser.error(f"{table}, row {number}: {error}")
     if arguments.json:
         print(json.dumps(rows, indent=1))

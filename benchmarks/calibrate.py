@@ -17,7 +17,6 @@ from chip_worker.hardware import generations
 from pod_controller.compiler import pipeline
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.schedule import Schedule
-from podsim import _estimate
 
 # The least, typical and greatest plausible values.
 CONSTANTS = {
@@ -38,9 +37,9 @@ PULL = 0.02
 def predictor(row):
     """Compiles the row once, and returns its time as a function of the chip's constants."""
     work = workloads.workload(row)
-    devices, plans = np.array(work.devices), []
-    for weight, module in work.programs:
-        ports, block = pipeline.read_program(_estimate.request_for(module, work.pod, work.devices))
+    devices, plans = np.array(work.programs[0][1].devices), []
+    for weight, request in work.programs:
+        ports, block = pipeline.read_program(request)
         plans.append((weight, pipeline.plan_program(block, ports, Network(work.pod, devices))))
 
     def microseconds(chip):
@@ -84,7 +83,8 @@ def fit(chip, sets):
 def fit_generation(name):
     sets = collections.defaultdict(list)
     for table in workloads.TABLES:
-        for row in (row for row in workloads.read_rows(table) if row["gen"] == name):
+        rows = (row for row in workloads.read_rows(table) if "time_us" in row)  # No training.
+        for row in (row for row in rows if row["gen"] == name):
             sets[table, row["set"]].append((predictor(row), float(row["time_us"])))
     return fit(generations()[name], sets.values()) if sets else {}
 

@@ -13,7 +13,9 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 from chip_worker.hardware import Slice, generations, parse_slice
+from pod_proto.compiler_pb2 import CompileRequest
 from podsim import _estimate
+from podsim.models import Config, _search
 
 TABLES = sorted((Path(__file__).parent / "reference").glob("*.csv"))
 
@@ -33,8 +35,7 @@ class Workload:
     """Its time is the sum of its programs' times, each with a weight."""
 
     pod: Slice
-    devices: list[int]
-    programs: list[tuple[float, bytes]]
+    programs: list[tuple[float, CompileRequest]]
 
 
 def read_rows(path):
@@ -48,9 +49,23 @@ def read_rows(path):
 
 def workload(row):
     """Raises KeyError or ValueError for a row that describes no program known here."""
+    if "layers" in row:
+        return training(row)
     if "mode" in row:
         return matmul(row)
     return collective(row) if "group_size" in row else memory(row)
+
+
+def training(row):
+    columns = "layers d_model d_ff gated_mlp q_heads kv_heads head_dim vocab tied_embed"
+    config = Config(*(int(row[name]) for name in columns.split()))
+    pod = parse_slice(f"{row['gen']}:{row['topology']}", int(row["slices"]))
+    mesh = {name: int(size) for name, size in (each.split("=") for each in row["mesh"].split())}
+    if "dcn_fsdp" in mesh:  # The leading axis spans whatever slices are left.
+        mesh["fsdp"] = mesh.get("fsdp", 1) * mesh.pop("dcn_fsdp")
+    work = _search.Workload(config, int(row["global_batch"]), int(row["seq_len"]))
+    kept = {name: row[name].split() for name in ("save", "offload")}
+    return Workload(pod, [(1, work.request(pod, mesh, remat=row["remat"], **kept))])
 
 
 def dtype_of(row):
@@ -60,7 +75,7 @@ def dtype_of(row):
 def on_one_device(row, *programs):
     pod = parse_slice(f"{row['gen']}:{'x'.join('1' * generations()[row['gen']].dimensions)}")
     lowered = [(weight, _estimate.lower(f, shapes)[0]) for weight, f, shapes in programs]
-    return Workload(pod, [0], lowered)
+    return Workload(pod, [(weight, _estimate.request_for(x, pod, [0])) for weight, x in lowered])
 
 
 def matmul(row):
@@ -151,7 +166,9 @@ def collective(row):
         COLLECTIVES[row["op"]], mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
     )
     devices = group_devices(pod, size, crosses_slices)[: groups * size]
-    return Workload(pod, devices, [(1, _estimate.lower(function, [x])[0])])
+    return Workload(
+        pod, [(1, _estimate.request_for(_estimate.lower(function, [x])[0], pod, devices))]
+    )
 
 
 def group_devices(pod, size, crosses_slices):

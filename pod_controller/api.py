@@ -13,6 +13,7 @@ from chip_worker.hardware import Slice
 from pod_controller import report
 from pod_controller.backend.service import BackendService
 from pod_controller.faults import Faults
+from pod_controller.jobs import strategies
 from pod_controller.jobs.files import JobFiles
 from pod_controller.jobs.job import Job, has_ended
 from pod_controller.jobs.queue import Queue
@@ -98,7 +99,15 @@ class EstimatingService(pod_pb2_grpc.PodServicer):
         async with self._answering(context):
             executable = await self._runtime.load(request)
             estimate = report.alone(executable, Slice.from_json(request.slice))
-            return pod_pb2.Report(json=json.dumps(estimate))
+            return pod_pb2.Report(json=json.dumps(estimate.to_dict()), trace=estimate.to_trace())
+
+    async def Plan(self, request: pod_pb2.PlanRequest, context: Context) -> pod_pb2.Report:
+        async with self._answering(context):
+            pod, compiler = Slice.from_json(request.slice), self._runtime.compiler
+            candidates = await strategies.search(request.spec, request.module, pod, compiler)
+            if not (rows := [{"mesh": x.mesh, "report": x.report} for x in candidates if x.report]):
+                raise strategies.why_none(candidates, pod)
+            return pod_pb2.Report(json=json.dumps(rows))
 
 
 class PodService(EstimatingService):

@@ -10,9 +10,10 @@ from chip_worker import encoding
 from chip_worker.errors import PodError
 from chip_worker.hardware import Faults, Slice
 from chip_worker.hbm import Hbm, Resident
+from pod_controller import findings
 from pod_controller.compiler.cost import mxu
 from pod_controller.runtime import shards
-from pod_proto.compiler_pb2 import Compiled, Part
+from pod_proto.compiler_pb2 import Compiled, Finding, Part
 from pod_proto.trace_pb2 import Trace
 
 
@@ -145,7 +146,8 @@ class Recorder:
     def __init__(self, pod: Slice) -> None:
         self._pod = pod
         self._records: dict[bytes, ProgramRecord] = {}
-        self._overflows: dict[str, dict[str, str]] = {}
+        self._overflows: dict[str, Finding] = {}
+        self._lone_arrays: dict[int, Finding] = {}  # By buffer.
 
     def record(self, fingerprint: bytes, compiled: Compiled) -> ProgramRecord:
         if fingerprint not in self._records:
@@ -154,8 +156,16 @@ class Recorder:
 
     def note_overflow(self, purpose: str, message: str, arrays: Sequence[Resident]) -> None:
         source = next((array.source for array in arrays if ":" in array.source), "")
-        finding = {"code": "hbm-overflow", "message": message, "source": source}
-        self._overflows.setdefault(purpose, finding)
+        self._overflows.setdefault(
+            purpose, Finding(code="hbm-overflow", message=message, source=source)
+        )
+
+    def note_array(self, array: Sequence[shards.Shard]) -> None:
+        """It came from the host. What seemed an array of its own may turn out to be a shard."""
+        for shard in array:
+            self._lone_arrays.pop(shard.buffer, None)
+        if len(array) == 1 and (finding := findings.lone_array(array[0], self._pod)):
+            self._lone_arrays[array[0].buffer] = finding
 
     async def settle(self) -> None:
         for record in list(self._records.values()):
@@ -170,24 +180,25 @@ class Recorder:
         ).SerializeToString()
 
     def to_dict(self) -> dict[str, Any]:
-        programs = [record.to_dict(self._pod.chip.hbm_bytes) for record in self._records.values()]
+        records = list(self._records.values())
+        programs = [record.to_dict(self._pod.chip.hbm_bytes) for record in records]
+        others = [*self._overflows.values(), *self._lone_arrays.values()]
+        ranked = findings.rank([x.compiled for x in records], programs, others, self._pod)
         programs.sort(key=lambda program: -program["seconds"] * max(program["executions"], 1))
-        findings = list(self._overflows.values())
-        return {"slice": self._pod.to_dict(), "programs": programs, "findings": findings}
+        return {"slice": self._pod.to_dict(), "programs": programs, "findings": ranked}
 
 
-def alone(executable: shards.Executable, pod: Slice) -> dict[str, Any]:
-    """The report of one execution, on devices that hold nothing but its arguments."""
+def alone(executable: shards.Executable, pod: Slice) -> Recorder:
+    """The account of one execution, on devices that hold nothing but its arguments."""
     compiled, recorder = executable.compiled, Recorder(pod)
     hbm = Hbm(executable.devices[0], pod.chip.hbm_bytes)
-    paths = dict(enumerate(executable.request.step.state_paths))
-    for at, port in enumerate(compiled.parameters):
+    for port in compiled.parameters:
         value = encoding.decode_type(port.shard)
-        hbm.allocate(shards.resident(value, port.memory_kind, paths.get(at, f"argument {at}")))
+        hbm.allocate(shards.resident(value, port.memory_kind, port.name))
     record = recorder.record(executable.fingerprint, compiled)
     record.note_need(compiled.memory.peak_bytes)
     record.note_execution()
     purpose, growth = f"the program {compiled.name}", compiled.memory.peak_bytes - hbm.used
     if error := hbm.overflow(growth, purpose, executable.temporaries):
         recorder.note_overflow(purpose, error.message, executable.temporaries)
-    return recorder.to_dict()
+    return recorder

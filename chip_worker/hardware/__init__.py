@@ -3,7 +3,7 @@
 from chip_worker.hardware.chips import Chip, HardwareError, generations
 from chip_worker.hardware.names import named_slices, parse_slice
 from chip_worker.hardware.torus import CUT, Faults, Slice
-from chip_worker.hardware.units import format_bytes
+from chip_worker.hardware.units import format_bytes, format_time
 
 __all__ = [
     "CUT",
@@ -12,6 +12,7 @@ __all__ = [
     "HardwareError",
     "Slice",
     "format_bytes",
+    "format_time",
     "generations",
     "named_slices",
     "parse_slice",

@@ -40,6 +40,7 @@ class Chip:
     link_gbps: float  # One link, one way, nominal.
     hop_microseconds: float
     dcn_gbps: float
+    dcn_microseconds: float  # From a chip to its counterpart, through both hosts.
     die_link_speedup: float  # Of the link between a chip's two devices, over one between chips.
     kernel_vmem_mib: float  # What one kernel's tiles may take. The rest holds whole arrays.
     weight_rows_per_cycle: float  # That an MXU loads, in bf16.

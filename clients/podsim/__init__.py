@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from podsim._errors import PodsimError
     from podsim._estimate import estimate
     from podsim._job import Job
+    from podsim._planning import plan
     from podsim._pod import Pod, connect, launch
     from podsim._report import Report
 
-__all__ = ["Job", "Pod", "PodsimError", "Report", "connect", "estimate", "launch"]
+__all__ = ["Job", "Pod", "PodsimError", "Report", "connect", "estimate", "launch", "plan"]
 
 _MODULES = {
     "Job": "_job",
@@ -20,11 +21,14 @@ _MODULES = {
     "connect": "_pod",
     "estimate": "_estimate",
     "launch": "_pod",
+    "plan": "_planning",
 }
 
 
 def __getattr__(name: str) -> Any:
     # JAX imports every installed plugin, so this package must cost nothing until it is used.
+    if name == "models":
+        return importlib.import_module("podsim.models")
     if name not in _MODULES:
         raise AttributeError(f"module 'podsim' has no attribute {name!r}")
     return getattr(importlib.import_module(f"podsim.{_MODULES[name]}"), name)

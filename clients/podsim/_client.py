@@ -62,7 +62,11 @@ class Client:
         return f"{self.address.rpartition(':')[0]}:{port}"
 
     def estimate(self, request: compiler_pb2.CompileRequest) -> Report:
-        return Report._from_dict(json.loads(self.call(self.stub.Estimate, request, None).json))
+        return self.estimate_with_trace(request)[0]
+
+    def estimate_with_trace(self, request: compiler_pb2.CompileRequest) -> tuple[Report, bytes]:
+        reply = self.call(self.stub.Estimate, request, None)
+        return Report._from_dict(json.loads(reply.json)), reply.trace
 
     def close(self) -> None:
         self._is_closed = True

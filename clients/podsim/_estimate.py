@@ -44,6 +44,12 @@ def estimate(
         PodsimError: The program cannot be compiled, for instance for an unsupported op.
     """
     pod = parse_slice(slice, num_slices, chip)
+    return client().estimate(request_on_mesh(function, arguments, pod))
+
+
+def request_on_mesh(
+    function: Callable[..., Any], arguments: Sequence[Any], pod: Slice
+) -> CompileRequest:
     module, mesh = lower(function, arguments)
     if (size := math.prod(mesh.values())) > pod.devices:
         raise ValueError(
@@ -52,7 +58,7 @@ def estimate(
         )
     request = request_for(module, pod, [])
     request.mesh.extend(MeshAxis(name=name, size=size) for name, size in mesh.items())
-    return _client().estimate(request)
+    return request
 
 
 def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, dict[str, int]]:
@@ -80,7 +86,7 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes
 
 
 def estimate_module(module: bytes, pod: Slice, devices: Sequence[int]) -> Report:
-    return _client().estimate(request_for(module, pod, devices))
+    return client().estimate(request_for(module, pod, devices))
 
 
 def request_for(module: bytes, pod: Slice, devices: Sequence[int]) -> CompileRequest:
@@ -95,7 +101,7 @@ def request_for(module: bytes, pod: Slice, devices: Sequence[int]) -> CompileReq
     )
 
 
-def _client() -> Client:
+def client() -> Client:
     """One controller without chips serves every estimate of this process."""
     global _service
     with _starting:

@@ -62,6 +62,7 @@ class Finding:
     code: str
     message: str
     source: str
+    share: float = 0  # Of the time or of the HBM, that is at stake.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,6 +32,13 @@ class _Leaf:
         if _trees.is_key(leaf) and isinstance(leaf, jax.Array):
             plain = cls.of(jax.random.key_data(leaf), where)
             return dataclasses.replace(plain, key_implementation=str(jax.random.key_impl(leaf)))
+        if isinstance(leaf, jax.ShapeDtypeStruct):  # It will do for a plan.
+            if not _trees.is_key(leaf):
+                return cls(leaf, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+            plain = cls.of(jax.eval_shape(jax.random.key_data, leaf), where)
+            names: list[str] = []
+            jax.eval_shape(lambda key: names.append(str(jax.random.key_impl(key))), leaf)
+            return dataclasses.replace(plain, key_implementation=names[0])
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise PodsimError(f"{where} is a {type(leaf).__name__}, and must be an array.")
         if isinstance(leaf, np.ndarray | np.generic):
@@ -141,6 +148,8 @@ class Request:
     def messages(self) -> Iterator[Submission]:
         yield Submission(spec=self.spec, module=self._module)
         for leaf in (*self.state.values(), *self._data.values()):
+            if isinstance(leaf.array, jax.ShapeDtypeStruct):
+                raise PodsimError(f"{leaf.array} has no values.")
             for piece in _pieces(np.asarray(leaf.array)):
                 yield Submission(data=piece.astype(leaf.type.dtype, copy=False).tobytes())
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from chip_worker.hardware import format_bytes
+from chip_worker.hardware import format_bytes, format_time
 
 if TYPE_CHECKING:
     from podsim._report import Program, Report, Sharding
@@ -29,8 +29,11 @@ def summarize(report: "Report") -> str:
         lines += ["", *_describe(program)]
     if others := len(report.programs) - len(largest + too_large):
         lines += ["", f"{others} smaller program{'s' * (others > 1)} not shown."]
-    for finding in report.findings[:2]:  # What follows one overflow mostly repeats it.
-        lines += ["", f"{finding.code}: {finding.message}"]
+    overflows = [each for each in report.findings if each.code == "hbm-overflow"]
+    # What follows one overflow mostly repeats it.
+    for finding in (overflows[:2] + report.findings[len(overflows) :])[:_SHOWN]:
+        where = f" at {finding.source}" * bool(finding.source)
+        lines += ["", f"{finding.code}{where}: {finding.message}"]
     if report.sharding:
         lines += ["", *_describe_sharding(report.sharding)]
     return "\n".join(lines)
@@ -95,10 +98,3 @@ def _describe(program: "Program") -> Iterator[str]:
         )
     for assumption in program.assumptions[:_SHOWN]:
         yield f"  note     {assumption}"
-
-
-def format_time(seconds: float) -> str:
-    for unit, size in (("s", 1), ("ms", 1e-3)):
-        if seconds >= size:
-            return f"{seconds / size:.2f} {unit}"
-    return f"{seconds * 1e6:.1f} us"

@@ -20,6 +20,7 @@ class Event:
     number: int  # The span's, in its program.
     turns: float = 1  # Of the span, that this stands for.
     is_wait: bool = False  # The core is waiting for the span, which is a transfer.
+    level: int = 0  # The HBM in use meanwhile, beyond the program's arguments.
 
 
 def events_of(program: Trace.Program, most: int) -> tuple[list[Event], float]:
@@ -33,7 +34,7 @@ def events_of(program: Trace.Program, most: int) -> tuple[list[Event], float]:
     for part in program.parts:  # When those after the first run depends on the data.
         region = Region.FromString(part.timeline)
         region.times = part.times
-        events += _turns(region, start, 1, first_number, most)
+        events += _turns(region, start, 1, first_number, most, 0)
         start += region.times * region.seconds
         first_number += _count(region)
     return [event for event in events if event.seconds > _NEGLIGIBLE], start
@@ -49,17 +50,21 @@ def _numbered(region: Region, number: int) -> Iterator[tuple[int, Span]]:
         number += 1 + sum(map(_count, span.regions))
 
 
-def _turns(region: Region, start: float, scale: float, number: int, most: int) -> Iterator[Event]:
+def _turns(
+    region: Region, start: float, scale: float, number: int, most: int, base: int
+) -> Iterator[Event]:
     times = round(region.times)
     if abs(region.times - times) > 1e-9 or times * _count(region) > most:
         times, scale = 1, scale * region.times
     for turn in range(times):
         yield from _turn(
-            region, start + turn * scale * region.seconds, scale, number, most // times
+            region, start + turn * scale * region.seconds, scale, number, most // times, base
         )
 
 
-def _turn(region: Region, origin: float, scale: float, number: int, most: int) -> Iterator[Event]:
+def _turn(
+    region: Region, origin: float, scale: float, number: int, most: int, base: int
+) -> Iterator[Event]:
     """One pass through a region, whose spans are numbered from `number`."""
     transfers: list[tuple[float, Span, int]] = []  # With their ends.
     ahead: dict[str, float] = collections.defaultdict(float)
@@ -68,7 +73,16 @@ def _turn(region: Region, origin: float, scale: float, number: int, most: int) -
     def event(
         lane: str, start: float, end: float, span: Span, at: int, wait: bool = False
     ) -> Event:
-        return Event(lane, origin + scale * start, scale * (end - start), span, at, scale, wait)
+        return Event(
+            lane,
+            origin + scale * start,
+            scale * (end - start),
+            span,
+            at,
+            scale,
+            wait,
+            base + span.level,
+        )
 
     def wait_until(end: float) -> Iterator[Event]:
         """Blames the transfer that ends nearest to then. With none, the core is idle."""
@@ -102,9 +116,17 @@ def _turn(region: Region, origin: float, scale: float, number: int, most: int) -
                 at += _count(each)
             yield event(CORE, now, inside, span, number)
             yield event(DMA, span.start, span.start + span.dma_seconds, span, number)
+            highest = max((x.level for each in span.regions for x in each.spans), default=0)
             for each in span.regions:
                 share = most * _count(each) // total
-                yield from _turns(each, origin + scale * inside, scale, number + 1, share)
+                yield from _turns(
+                    each,
+                    origin + scale * inside,
+                    scale,
+                    number + 1,
+                    share,
+                    base + span.level - highest,
+                )
                 inside, number = inside + each.times * each.seconds, number + _count(each)
             now = end
         number += 1

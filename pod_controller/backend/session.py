@@ -7,7 +7,6 @@ as it arrives, a failure is stored under the names of its results, and slow answ
 import asyncio
 import inspect
 import itertools
-import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
@@ -24,9 +23,6 @@ from pod_proto import ifrt_pb2
 from pod_proto.ifrt_pb2 import Handle, Request, Response
 
 Piece = Request.MakeArray | Request.MakeShardedArrays.Piece
-
-# JAX compiles an eager op for each shape that it meets, and that is no recompilation.
-_EAGER_PRODUCT = re.compile(r"jit__?(conv\w*|dot(_general)?|einsum|inner|matmul|tensordot|vdot)")
 
 
 class Session:
@@ -147,7 +143,8 @@ class Session:
         data = self._receive(request)
         devices, memory_kind = messages.read_sharding(request.sharding)
         value = messages.read_value(request.element_type, request.shape)
-        self._keep(request.result, self._runtime.put(devices, value, memory_kind, data))
+        self._keep(request.result, array := self._runtime.put(devices, value, memory_kind, data))
+        self._runtime.recorder.note_array(array)
 
     def _on_make_sharded_arrays(self, request: Request.MakeShardedArrays) -> None:
         arriving = [list(map(self._receive, array.pieces)) for array in request.arrays]
@@ -166,10 +163,12 @@ class Session:
                 for shard in made.values():
                     shard.release()
                 raise
-            self._keep(handle, [made[index] for index in range(len(devices))])
+            self._keep(handle, whole := [made[index] for index in range(len(devices))])
+            self._runtime.recorder.note_array(whole)
 
     def _on_assemble(self, request: Request.Assemble) -> None:
         array = [self._array(handle)[0] for handle in request.arrays]
+        self._runtime.recorder.note_array(array)
         self._keep(request.result, self._passed_on(array, request.semantics))
         self._drop_if_donated(request.arrays, request.semantics)
 
@@ -239,7 +238,7 @@ class Session:
         for warning in executable.compiled.warnings:
             self._warn(warning)
         has_matmul = any(part.flops for part in executable.compiled.parts)
-        if has_matmul and not _EAGER_PRODUCT.fullmatch(executable.compiled.name):
+        if has_matmul and not executable.compiled.is_eager:
             self._runtime.compiler.recompilations += executable.compiled.name in self._names
             self._names.add(executable.compiled.name)
         handle = next(self._handles)

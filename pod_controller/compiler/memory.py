@@ -34,6 +34,8 @@ class _Memory:
 
     size: Callable[[Value], int]
     is_hbm: bool  # Otherwise it is the RAM that NumPy takes to emulate the program.
+    # The most in use during each op, beyond what its block started with.
+    levels: dict[Op, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +56,15 @@ def hbm_growth(block: Block) -> int:
     return _peak(block, (), _hbm(Placement())).growth
 
 
-def plan_memory(main: Block, placement: Placement) -> MemoryPlan:
+def plan_memory(main: Block, placement: Placement) -> tuple[MemoryPlan, dict[Op, int]]:
+    """Also returns the level of HBM during each op."""
     device = _hbm(placement)
     donated = [value for value in main.parameters if value not in placement.borrowed]
     arguments, outputs = (sum(map(device.size, x)) for x in (main.parameters, main.results))
     aliased = _matching_bytes(donated, main.results, device)
     peak = _peak(main, donated, device)
     largest = heapq.nlargest(_LISTED_ARRAYS, peak.arrays(), key=lambda each: each[0])
-    return MemoryPlan(
+    plan = MemoryPlan(
         argument_bytes=arguments,
         output_bytes=outputs,
         aliased_bytes=aliased,
@@ -74,6 +77,7 @@ def plan_memory(main: Block, placement: Placement) -> MemoryPlan:
             if size
         ],
     )
+    return plan, device.levels
 
 
 def _matching_bytes(old: Collection[Value], new: Collection[Value], memory: _Memory) -> int:
@@ -104,8 +108,9 @@ def _peak(block: Block, owned: Collection[Value], memory: _Memory) -> _Peak:
         live += sum(map(memory.size, created))
         inner = _inner_peak(op, _handed_over(op, buffer_of, dying[at]), memory)
         shared = _matching_bytes(dying[at] & _overwritable(op, buffer_of, memory), created, memory)
-        if live - shared + inner.growth > most:
-            most, where, inside = live - shared + inner.growth, at, inner
+        memory.levels[op] = live - shared + inner.growth
+        if memory.levels[op] > most:
+            most, where, inside = memory.levels[op], at, inner
         live -= sum(map(memory.size, dying[at]))
 
     def arrays() -> Iterator[Held]:
@@ -120,16 +125,18 @@ def _peak(block: Block, owned: Collection[Value], memory: _Memory) -> _Peak:
 def _ends_of_transfers(
     block: Block, buffer_of: dict[Value, Value | None], last_use: dict[Value | None, int]
 ) -> dict[Value | None, int]:
-    """A transfer runs beside later ops, and holds its operands until its result is first read."""
+    """A transfer runs beside later ops, and holds its operands until it is read or a loop runs."""
+    next_loop = len(block.ops)
     first_read: dict[Value, int] = {}
     ends: dict[Value | None, int] = {}
     for at in reversed(range(len(block.ops))):
         op = block.ops[at]
         if op.name in collectives.RULES or op.name in places.HOST_TRANSFERS:
-            done = min(first_read.get(value, len(block.ops)) for value in op.results) - 1
+            done = min(next_loop, *(first_read.get(value, next_loop) for value in op.results)) - 1
             if op.name != "all_reduce":  # It works in place, so its result stands for both.
                 ends |= {buffer_of[x]: max(done, last_use[buffer_of[x]]) for x in op.operands}
         first_read |= dict.fromkeys(op.operands, at)
+        next_loop = at if op.name == "while" else next_loop
     return ends
 
 

@@ -15,11 +15,11 @@ from chip_worker import encoding
 from chip_worker.errors import Code, PodError, used_at
 from chip_worker.hardware import Slice
 from chip_worker.program import Block, Op, Value
-from pod_controller.compiler import memory, meshes, passes
+from pod_controller.compiler import findings, memory, meshes, passes
 from pod_controller.compiler import placement as places
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.schedule import Schedule
-from pod_controller.compiler.frontend import attributes, importer, offload, partition
+from pod_controller.compiler.frontend import attributes, importer, offload, partition, sources
 from pod_controller.compiler.placement import Placement
 from pod_proto import compiler_pb2
 from pod_proto.compiler_pb2 import Port
@@ -32,6 +32,7 @@ class Plan:
     main: Block
     placement: Placement
     memory: compiler_pb2.MemoryPlan
+    levels: dict[Op, int]
 
 
 def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compiled:
@@ -46,10 +47,11 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
             program=encoding.encode(plan.main),
             memory=plan.memory,
             warnings=_warnings(imported, len(devices)),
-            parts=schedule.to_proto(),
+            parts=schedule.to_proto(plan.levels),
             assumptions=dict.fromkeys(schedule.assumptions),
         )
     )
+    compiled.findings.extend(findings.examine(compiled, imported, schedule, pod))
     return compiled
 
 
@@ -77,13 +79,23 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
             main, "res_attrs", main.type.results, block.results, parts.result_shardings
         )
         name = whole.operation.attributes["sym_name"].value
+        for at, (port, argument) in enumerate(zip(inputs, main.arguments, strict=True)):
+            port.name = sources.argument_name(argument.location) or f"argument {at}"
+        uneven = list(findings.uneven_constraints(whole, artifact, outputs))
     _withdraw_useless_donations(inputs, outputs)
-    sources = {value: op.source for op in block.ops for value in op.results}
-    for port, value in zip(outputs, block.results, strict=True):
-        port.source = sources.get(value) or name
+    for port, path in zip(inputs, request.step.state_paths, strict=False):
+        port.name = path
+    made = {value: op.source for op in block.ops for value in op.results}
+    read = {value: op.source for op in reversed(block.ops) if op.source for value in op.operands}
+    for port, value in zip(inputs + outputs, block.parameters + block.results, strict=True):
+        port.source = made.get(value) or read.get(value) or name
     compiled = compiler_pb2.Compiled(
         name=name, parameters=inputs, results=outputs, devices=devices, layout=layout
     )
+    compiled.findings.extend(uneven)
+    # JAX compiles each eager op as a program that is named after it.
+    function = name.removeprefix("jit_").lstrip("_")
+    compiled.is_eager = any(hasattr(module, function) for module in (jax.numpy, jax.lax, jax.nn))
     return compiled, block
 
 
@@ -111,14 +123,16 @@ def plan_program(imported: Block, ports: compiler_pb2.Compiled, network: Network
 
     def placed(main: Block) -> Plan:
         filled = places.keep_on_chip(main, placement, chip)
-        return Plan(main, filled, memory.plan_memory(main, filled))
+        return Plan(main, filled, *memory.plan_memory(main, filled))
 
-    plan = placed(passes.overlap_transfers(lowered, placement, network))
-    if plan.memory.peak_bytes <= chip.hbm_bytes:
-        return plan
     # Overlap costs memory, and a slow program is better than one that does not fit.
-    plain = placed(lowered)
-    return plain if plain.memory.peak_bytes <= chip.hbm_bytes else plan
+    plans = []
+    for main in passes.overlap_transfers(lowered, placement, network):
+        plans.append(placed(main))
+
+        if plans[-1].memory.peak_bytes <= chip.hbm_bytes:
+            return plans[-1]
+    return plans[0]
 
 
 def _with_own_results(main: Block, borrowed: frozenset[Value]) -> Block:

@@ -102,20 +102,41 @@ def _sharing_memory(op: Op) -> Iterator[tuple[Value, ...]]:
 def keep_on_chip(main: Block, placement: Placement, chip: Chip) -> Placement:
     """Fills what kernels leave of VMEM, or CMEM, as XLA's memory-space assignment does."""
     capacity = max(chip.vmem_bytes - chip.kernel_vmem_bytes, int(chip.cmem_mib * 2**20))
-    blocks = [(main, main.parameters)]
-    for op in main.walk():
-        if op.name == "while":
-            body = op.regions[1]
-            unchanging = tuple(x for at, x in enumerate(body.parameters) if is_invariant(op, at))
-            blocks.append((body, unchanging))
-        elif op.name == "case":
-            blocks += [(branch, ()) for branch in op.regions]
     on_chip: set[Value] = set()
     cached: set[Value] = set()
-    for block, lasting in blocks:
-        for value in _choose(block, set(lasting), block is main, placement, capacity):
+
+    def fill(block: Block, lasting: Collection[Value], room: int) -> None:
+        for value in _choose(block, set(lasting), block is main, placement, room):
             (cached if value in lasting else on_chip).add(value)
+        for op in block.ops:
+            if op.name == "while":
+                body, (held, size) = op.regions[1], _accumulators(op, placement, room // 4)
+                on_chip.update(held)
+                unchanging = [x for at, x in enumerate(body.parameters) if is_invariant(op, at)]
+                fill(body, unchanging, room - size)
+            for branch in op.regions if op.name == "case" else ():
+                fill(branch, (), room)
+
+    fill(main, main.parameters, capacity)
     return dataclasses.replace(placement, on_chip=frozenset(on_chip), cached=frozenset(cached))
+
+
+def _accumulators(loop: Op, placement: Placement, room: int) -> tuple[set[Value], int]:
+    """The small arrays that each turn reads and replaces, under all their names, and their size."""
+    body = loop.regions[1]
+    read = {value for op in body.ops for value in op.operands}
+    sizes = {
+        at: hbm.footprint(value.dtype, value.shape)
+        for at, value in enumerate(body.parameters)
+        if value in read and value not in placement.host and not is_invariant(loop, at)
+    }
+    held: set[Value] = set()
+    taken = 0
+    for at in sorted(sizes.keys() - set(loop["updated_in_place"]), key=sizes.__getitem__):
+        if taken + sizes[at] <= room:
+            held, taken = held | {body.parameters[at], body.results[at]}, taken + sizes[at]
+    branching = (values for op in body.ops if op.name == "case" for values in _sharing_memory(op))
+    return held.union(*(values for values in branching if values[0] in held)), taken
 
 
 def _choose(

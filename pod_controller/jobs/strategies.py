@@ -24,7 +24,7 @@ Mesh = Mapping[str, int]
 
 
 @dataclasses.dataclass
-class _Candidate:
+class Candidate:
     mesh: Mesh
     refusal: PodError | None = None
     sharding: JobSharding | None = None
@@ -47,20 +47,25 @@ def request_for(spec: JobSpec, module: bytes, pod: Slice, sharding: JobSharding)
     )
 
 
-async def choose(
-    spec: JobSpec, module: bytes, pod: Slice, compiler: Compiler
-) -> tuple[JobSharding, dict[str, Any]]:
-    """The job's sharding, and the report of one step with it."""
+async def search(spec: JobSpec, module: bytes, pod: Slice, compiler: Compiler) -> list[Candidate]:
     _check_rules(spec)
-    candidates = [_Candidate(mesh) for mesh in _meshes(spec, pod)]
+    candidates = [Candidate(mesh) for mesh in _meshes(spec, pod)]
     for candidate in candidates:
         try:
             await _try(candidate, spec, module, pod, compiler)
         except PodError as error:
             candidate.refusal = error.copy()
+    return candidates
+
+
+async def choose(
+    spec: JobSpec, module: bytes, pod: Slice, compiler: Compiler
+) -> tuple[JobSharding, dict[str, Any]]:
+    """The job's sharding, and the report of one step with it."""
+    candidates = await search(spec, module, pod, compiler)
     usable = [each for each in candidates if not each.refusal]
     if not usable:
-        raise _why_none(candidates, pod)
+        raise why_none(candidates, pod)
     best = min(usable, key=lambda each: each.figure("seconds"))
     assert best.sharding
     return best.sharding, best.report | {"sharding": _describe(spec, best, candidates)}
@@ -144,7 +149,7 @@ def _check_division(spec: JobSpec, mesh: Mesh) -> None:
 
 
 async def _try(
-    candidate: _Candidate, spec: JobSpec, module: bytes, pod: Slice, compiler: Compiler
+    candidate: Candidate, spec: JobSpec, module: bytes, pod: Slice, compiler: Compiler
 ) -> None:
     _check_division(spec, candidate.mesh)
     sharding = JobSharding(mesh=[MeshAxis(name=name, size=candidate.mesh[name]) for name in AXES])
@@ -155,7 +160,7 @@ async def _try(
     sharding.devices.extend(compiled.devices)
     sharding.arguments.extend(compiled.layout.arguments)
     candidate.sharding = sharding
-    candidate.report = report.alone(Executable(request, compiled), pod)
+    candidate.report = report.alone(Executable(request, compiled), pod).to_dict()
     if not candidate.figure("fits"):
         raise PodError(Code.RESOURCE_EXHAUSTED, candidate.report["findings"][0]["message"])
 
@@ -189,7 +194,7 @@ def _in_words(mesh: Mesh) -> str:
     return ", ".join(f"{name}={size}" for name, size in mesh.items() if size > 1) or "one device"
 
 
-def _why_none(candidates: list[_Candidate], pod: Slice) -> PodError:
+def why_none(candidates: list[Candidate], pod: Slice) -> PodError:
     compiled = [each for each in candidates if each.report]
     best = min(compiled, key=lambda each: each.figure("peak_hbm_bytes"), default=candidates[0])
     assert best.refusal
@@ -207,8 +212,8 @@ def _why_none(candidates: list[_Candidate], pod: Slice) -> PodError:
     )
 
 
-def _describe(spec: JobSpec, best: _Candidate, candidates: list[_Candidate]) -> dict[str, Any]:
-    def verdict(each: _Candidate) -> str:
+def _describe(spec: JobSpec, best: Candidate, candidates: list[Candidate]) -> dict[str, Any]:
+    def verdict(each: Candidate) -> str:
         if each.refusal:
             overflow = each.report and format_bytes(each.figure("overflow_bytes"))
             return f"does not fit, by {overflow}" if overflow else each.refusal.message

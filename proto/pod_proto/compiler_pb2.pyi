@@ -227,12 +227,15 @@ class Port(_message.Message):
     MEMORY_KIND_FIELD_NUMBER: _builtins.int
     DONATED_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     op_sharding: _builtins.bytes
     """XLA's OpSharding."""
     memory_kind: _builtins.str
     donated: _builtins.bool
     source: _builtins.str
-    """Of a result."""
+    """What makes a result, or first reads a parameter."""
+    name: _builtins.str
+    """Of a parameter."""
     @_builtins.property
     def whole(self) -> _program_pb2.ArrayType: ...
     @_builtins.property
@@ -246,10 +249,11 @@ class Port(_message.Message):
         memory_kind: _builtins.str = ...,
         donated: _builtins.bool = ...,
         source: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard", "whole", b"whole"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["donated", b"donated", "memory_kind", b"memory_kind", "op_sharding", b"op_sharding", "shard", b"shard", "source", b"source", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["donated", b"donated", "memory_kind", b"memory_kind", "name", b"name", "op_sharding", b"op_sharding", "shard", b"shard", "source", b"source", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,6 +449,39 @@ class Part(_message.Message):
 Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
+class Finding(_message.Message):
+    """What is at stake is the time in one execution, or the HBM on one device."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    message: _builtins.str
+    source: _builtins.str
+    seconds: _builtins.float
+    bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        code: _builtins.str = ...,
+        message: _builtins.str = ...,
+        source: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+        bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "code", b"code", "message", b"message", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Finding: _TypeAlias = Finding  # noqa: Y015
+
+@_typing.final
 class Compiled(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -458,9 +495,12 @@ class Compiled(_message.Message):
     ASSUMPTIONS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
+    FINDINGS_FIELD_NUMBER: _builtins.int
+    IS_EAGER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
+    is_eager: _builtins.bool
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
@@ -479,6 +519,8 @@ class Compiled(_message.Message):
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def layout(self) -> Global___StepLayout: ...
+    @_builtins.property
+    def findings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finding]: ...
     def __init__(
         self,
         *,
@@ -492,10 +534,12 @@ class Compiled(_message.Message):
         assumptions: _abc.Iterable[_builtins.str] | None = ...,
         devices: _abc.Iterable[_builtins.int] | None = ...,
         layout: Global___StepLayout | None = ...,
+        findings: _abc.Iterable[Global___Finding] | None = ...,
+        is_eager: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "devices", b"devices", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "devices", b"devices", "findings", b"findings", "is_eager", b"is_eager", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,6 +61,11 @@ class PodStub:
                 request_serializer=pod__proto_dot_compiler__pb2.CompileRequest.SerializeToString,
                 response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
                 _registered_method=True)
+        self.Plan = channel.unary_unary(
+                '/podsim.Pod/Plan',
+                request_serializer=pod__proto_dot_pod__pb2.PlanRequest.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
+                _registered_method=True)
         self.Submit = channel.stream_unary(
                 '/podsim.Pod/Submit',
                 request_serializer=pod__proto_dot_pod__pb2.Submission.SerializeToString,
@@ -149,6 +154,13 @@ class PodServicer:
 
     def Estimate(self, request, context):
         """Of one program, on any slice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Plan(self, request, context):
+        """Of each mesh that strategy "auto" would try, on any slice.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -250,6 +262,11 @@ def add_PodServicer_to_server(servicer, server):
             'Estimate': grpc.unary_unary_rpc_method_handler(
                     servicer.Estimate,
                     request_deserializer=pod__proto_dot_compiler__pb2.CompileRequest.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
+            ),
+            'Plan': grpc.unary_unary_rpc_method_handler(
+                    servicer.Plan,
+                    request_deserializer=pod__proto_dot_pod__pb2.PlanRequest.FromString,
                     response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
             ),
             'Submit': grpc.stream_unary_rpc_method_handler(
@@ -442,6 +459,33 @@ class Pod:
             target,
             '/podsim.Pod/Estimate',
             pod__proto_dot_compiler__pb2.CompileRequest.SerializeToString,
+            pod__proto_dot_pod__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Plan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/Plan',
+            pod__proto_dot_pod__pb2.PlanRequest.SerializeToString,
             pod__proto_dot_pod__pb2.Report.FromString,
             options,
             channel_credentials,

@@ -41,6 +41,8 @@ class PodStub:
     """The bytes of a Trace, of the same."""
     Estimate: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]
     """Of one program, on any slice."""
+    Plan: _grpc.UnaryUnaryMultiCallable[_pod_pb2.PlanRequest, _pod_pb2.Report]
+    """Of each mesh that strategy "auto" would try, on any slice."""
     Submit: _grpc.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]
     RunScript: _grpc.StreamStreamMultiCallable[_pod_pb2.ScriptEvent, _job_pb2.JobStatus]
     """The script has the pod from when its status is "running" until this call ends."""
@@ -68,6 +70,8 @@ class PodAsyncStub(PodStub):
     """The bytes of a Trace, of the same."""
     Estimate: _aio.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _pod_pb2.Report]  # type: ignore[assignment]
     """Of one program, on any slice."""
+    Plan: _aio.UnaryUnaryMultiCallable[_pod_pb2.PlanRequest, _pod_pb2.Report]  # type: ignore[assignment]
+    """Of each mesh that strategy "auto" would try, on any slice."""
     Submit: _aio.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]  # type: ignore[assignment]
     RunScript: _aio.StreamStreamMultiCallable[_pod_pb2.ScriptEvent, _job_pb2.JobStatus]  # type: ignore[assignment]
     """The script has the pod from when its status is "running" until this call ends."""
@@ -122,6 +126,14 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
         """Of one program, on any slice."""
+
+    @_abc_1.abstractmethod
+    def Plan(
+        self,
+        request: _pod_pb2.PlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
+        """Of each mesh that strategy "auto" would try, on any slice."""
 
     @_abc_1.abstractmethod
     def Submit(

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15pod_proto/trace.proto\x12\x06podsim\"\xf6\x01\n\x04Span\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06result\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\r\n\x05start\x18\x04 \x01(\x01\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\r\n\x05\x66lops\x18\x06 \x01(\x03\x12\r\n\x05\x62ytes\x18\x07 \x01(\x03\x12\x13\n\x0b\x64ma_seconds\x18\x08 \x01(\x01\x12\r\n\x05lanes\x18\t \x03(\t\x12\x11\n\tpipelined\x18\n \x01(\x08\x12\x1f\n\x07regions\x18\x0b \x03(\x0b\x32\x0e.podsim.Region\x12\x15\n\rwritten_bytes\x18\x0c \x01(\x03\x12\x13\n\x0bmxu_seconds\x18\r \x01(\x01\"E\n\x06Region\x12\r\n\x05times\x18\x01 \x01(\x01\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x1b\n\x05spans\x18\x03 \x03(\x0b\x32\x0c.podsim.Span\"\xe6\x01\n\x05Trace\x12\r\n\x05slice\x18\x01 \x01(\t\x12\x12\n\npeak_flops\x18\x02 \x01(\x01\x12\'\n\x08programs\x18\x03 \x03(\x0b\x32\x15.podsim.Trace.Program\x1a\x90\x01\n\x07Program\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nexecutions\x18\x02 \x01(\x03\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\x05\x12)\n\x05parts\x18\x04 \x03(\x0b\x32\x1a.podsim.Trace.Program.Part\x1a\'\n\x04Part\x12\r\n\x05times\x18\x01 \x01(\x01\x12\x10\n\x08timeline\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15pod_proto/trace.proto\x12\x06podsim\"\x85\x02\n\x04Span\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06result\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\r\n\x05start\x18\x04 \x01(\x01\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\r\n\x05\x66lops\x18\x06 \x01(\x03\x12\r\n\x05\x62ytes\x18\x07 \x01(\x03\x12\x13\n\x0b\x64ma_seconds\x18\x08 \x01(\x01\x12\r\n\x05lanes\x18\t \x03(\t\x12\x11\n\tpipelined\x18\n \x01(\x08\x12\x1f\n\x07regions\x18\x0b \x03(\x0b\x32\x0e.podsim.Region\x12\x15\n\rwritten_bytes\x18\x0c \x01(\x03\x12\x13\n\x0bmxu_seconds\x18\r \x01(\x01\x12\r\n\x05level\x18\x0e \x01(\x12\"E\n\x06Region\x12\r\n\x05times\x18\x01 \x01(\x01\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x1b\n\x05spans\x18\x03 \x03(\x0b\x32\x0c.podsim.Span\"\xe6\x01\n\x05Trace\x12\r\n\x05slice\x18\x01 \x01(\t\x12\x12\n\npeak_flops\x18\x02 \x01(\x01\x12\'\n\x08programs\x18\x03 \x03(\x0b\x32\x15.podsim.Trace.Program\x1a\x90\x01\n\x07Program\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nexecutions\x18\x02 \x01(\x03\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\x05\x12)\n\x05parts\x18\x04 \x03(\x0b\x32\x1a.podsim.Trace.Program.Part\x1a\'\n\x04Part\x12\r\n\x05times\x18\x01 \x01(\x01\x12\x10\n\x08timeline\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pod_proto.trace_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SPAN']._serialized_start=34
-  _globals['_SPAN']._serialized_end=280
-  _globals['_REGION']._serialized_start=282
-  _globals['_REGION']._serialized_end=351
-  _globals['_TRACE']._serialized_start=354
-  _globals['_TRACE']._serialized_end=584
-  _globals['_TRACE_PROGRAM']._serialized_start=440
-  _globals['_TRACE_PROGRAM']._serialized_end=584
-  _globals['_TRACE_PROGRAM_PART']._serialized_start=545
-  _globals['_TRACE_PROGRAM_PART']._serialized_end=584
+  _globals['_SPAN']._serialized_end=295
+  _globals['_REGION']._serialized_start=297
+  _globals['_REGION']._serialized_end=366
+  _globals['_TRACE']._serialized_start=369
+  _globals['_TRACE']._serialized_end=599
+  _globals['_TRACE_PROGRAM']._serialized_start=455
+  _globals['_TRACE_PROGRAM']._serialized_end=599
+  _globals['_TRACE_PROGRAM_PART']._serialized_start=560
+  _globals['_TRACE_PROGRAM_PART']._serialized_end=599
 # @@protoc_insertion_point(module_scope)

@@ -37,6 +37,7 @@ class Span(_message.Message):
     REGIONS_FIELD_NUMBER: _builtins.int
     WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
     MXU_SECONDS_FIELD_NUMBER: _builtins.int
+    LEVEL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The op's."""
     result: _builtins.str
@@ -55,6 +56,8 @@ class Span(_message.Message):
     """Of a kernel's `bytes`."""
     mxu_seconds: _builtins.float
     """At the MXUs' peak rate for its type and precision."""
+    level: _builtins.int
+    """The most HBM in use during it, beyond what its region started with."""
     @_builtins.property
     def lanes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What a transfer occupies."""
@@ -79,10 +82,11 @@ class Span(_message.Message):
         regions: _abc.Iterable[Global___Region] | None = ...,
         written_bytes: _builtins.int = ...,
         mxu_seconds: _builtins.float = ...,
+        level: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dma_seconds", b"dma_seconds", "flops", b"flops", "lanes", b"lanes", "mxu_seconds", b"mxu_seconds", "name", b"name", "pipelined", b"pipelined", "regions", b"regions", "result", b"result", "seconds", b"seconds", "source", b"source", "start", b"start", "written_bytes", b"written_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dma_seconds", b"dma_seconds", "flops", b"flops", "lanes", b"lanes", "level", b"level", "mxu_seconds", b"mxu_seconds", "name", b"name", "pipelined", b"pipelined", "regions", b"regions", "result", b"result", "seconds", b"seconds", "source", b"source", "start", b"start", "written_bytes", b"written_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

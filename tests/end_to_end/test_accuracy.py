@@ -14,9 +14,14 @@ COMMAND = [sys.executable, ROOT / "benchmarks/accuracy.py"]
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_every_set_meets_its_target():
     errors = collections.defaultdict(list)
-    for row in json.loads(subprocess.check_output([*COMMAND, "--json"])):
+    rows = json.loads(subprocess.check_output([*COMMAND, "--json"]))
+    steps = [row for row in rows if "step_s" in row]
+    assert [row["fits"] for row in steps] == [True] * 33
+    assert statistics.mean(abs(x["predicted"] / float(x["step_s"]) - 1) for x in steps) < 0.06
+    for row in (row for row in rows if "time_us" in row):
         target = 0.15 if row.get("mode") == "warm" or "group_size" in row else 0.10
         kind = row["set"], row.get("mode"), target
         errors[kind].append(abs(row["predicted"] / float(row["time_us"]) - 1))
@@ -35,4 +40,4 @@ def test_other_tables_keep_their_order_and_need_no_measurements(tmp_path):
     rows = json.loads(subprocess.check_output([*COMMAND, tmp_path / "rows.csv", "--json"]))
     scatter, total, _, across = (row["predicted"] for row in rows)
     assert 1.9 < total / scatter < 2
-    assert 10_000 < across < 10_010  # At 6.25 GB/s.
+    assert 10_200 < across < 10_210  # At 6.25 GB/s, after the latency.

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from chip_worker.hardware import HardwareError
-from podsim._cli import faults, jobs, pods, scripts, slices, top
+from podsim._cli import faults, jobs, planning, pods, scripts, slices, top
 from podsim._controller import say
 from podsim._errors import PodsimError
 
@@ -41,6 +41,7 @@ def _podsim(
 
 app.command(context_settings=_OPTIONS_FIRST)(scripts.run)
 app.command(context_settings=_OPTIONS_FIRST)(scripts.estimate)
+app.command()(planning.plan)
 app.command()(slices.slices)
 app.command()(pods.up)
 app.command()(pods.status)

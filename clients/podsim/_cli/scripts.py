@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,8 @@ import typer
 
 from chip_worker.hardware import parse_slice
 from pod_proto.settings import Settings
-from podsim import _script, _xprof
+from podsim import _html, _script, _xprof
+from podsim._cli import planning
 from podsim._cli.options import SLICE, ChipFile, NumSlices, RayAddress, SliceName, port_option
 from podsim._client import Client
 from podsim._controller import Controller, say
@@ -17,15 +19,13 @@ from podsim._errors import PodsimError
 from podsim._pod import Pod, connect
 from podsim._report import Report
 
-_DOES_NOT_FIT = 3
-
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A path, or with -m a module.")]
 ScriptArguments = Annotated[
     list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")
 ]
 IsModule = Annotated[bool, typer.Option("-m", help="Run SCRIPT as `python -m` does.")]
 ReportFile = Annotated[
-    Path | None, typer.Option(metavar="FILE.json", help="Write the whole report there.")
+    Path | None, typer.Option(metavar="FILE", help="Write the report there, as .json or .html.")
 ]
 TraceFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the modelled timeline there, for XProf.")
@@ -67,7 +67,7 @@ def run(
 
 def estimate(
     slice_name: SliceName,
-    script: Script,
+    script: Annotated[str | None, typer.Argument(metavar="[SCRIPT]")] = None,
     arguments: ScriptArguments = None,
     is_module: IsModule = False,
     num_slices: NumSlices = 1,
@@ -77,18 +77,41 @@ def estimate(
     max_steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop after N training steps.")
     ] = None,
+    model: Annotated[str | None, planning.MODEL] = None,
+    batch: Annotated[int | None, planning.BATCH] = None,
+    length: Annotated[int | None, planning.LENGTH] = None,
+    mesh: Annotated[
+        str | None, typer.Option(metavar="AXES", help="The model's, as fsdp=64,tensor=4.")
+    ] = None,
+    remat: Annotated[str, typer.Option(metavar="full|minimal", help="The model's.")] = "full",
+    save: Annotated[str, typer.Option(metavar="NAMES", help="Tensors to keep, as q,k,v.")] = "",
+    offload: Annotated[str, typer.Option(metavar="NAMES", help="To keep on the host.")] = "",
 ) -> None:
-    """Say what a JAX script would cost on a slice of any size, without computing anything.
+    """Say what a JAX script or a transformer would cost on any slice, without computing it.
 
     Exits with 3 if the script succeeds but something in it does not fit in HBM.
     """
-    command = _script.command(script, arguments or [], is_module)
-    outputs = _Outputs(report, trace)
-    hardware = parse_slice(slice_name, num_slices, chip).to_json()
-    settings = Settings(hardware, estimating=True, max_steps=max_steps)
-    status, result = _run_and_report(command, settings, outputs)
+    outputs, pod = _Outputs(report, trace), parse_slice(slice_name, num_slices, chip)
+    is_of_model = model or batch or length or mesh or save or offload or remat != "full"
+    result: Report | None
+    if model and batch and length and not script:
+        kept = {
+            "save": save.replace(",", " ").split(),
+            "offload": offload.replace(",", " ").split(),
+        }
+        status = 0
+        result, timeline = planning.estimate_model(
+            pod, model, batch, length, mesh, remat=remat, **kept
+        )
+        outputs.write(result, lambda: timeline)
+    elif script and not is_of_model:
+        settings = Settings(pod.to_json(), estimating=True, max_steps=max_steps)
+        command = _script.command(script, arguments or [], is_module)
+        status, result = _run_and_report(command, settings, outputs)
+    else:
+        raise PodsimError("Give either a script, or all of --model, --batch and --seq-len.")
     overflows = result and any(finding.code == "hbm-overflow" for finding in result.findings)
-    raise typer.Exit(status or (_DOES_NOT_FIT if overflows else 0))
+    raise typer.Exit(status or (planning.DOES_NOT_FIT if overflows else 0))
 
 
 def _run_and_report(
@@ -109,8 +132,8 @@ class _Outputs:
     def __init__(self, file: Path | None, trace: Path | None) -> None:
         self._file = file
         self._trace = trace
-        if file and file.suffix.lower() != ".json":
-            raise PodsimError(f"Reports are JSON, so the name {str(file)!r} must end in .json.")
+        if file and file.suffix.lower() not in (".json", ".html"):
+            raise PodsimError(f"A report's name must end in .json or .html, unlike {str(file)!r}.")
         if file and (
             file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK)
         ):
@@ -126,18 +149,25 @@ class _Outputs:
         except PodsimError as error:
             say(f"there is no report. {error}")
             return None
+        self.write(report, lambda: client.trace(job))
+        return report
+
+    def write(self, report: Report, trace: Callable[[], bytes]) -> None:
         if report.programs or report.findings:
             for line in str(report).splitlines():
                 say(line)
         if self._file:
+            is_page = self._file.suffix.lower() == ".html"
+            text = (
+                _html.render(report, trace()) if is_page else json.dumps(report.to_dict(), indent=2)
+            )
             try:
-                self._file.write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+                self._file.write_text(text + "\n", encoding="utf-8")
             except OSError as error:
                 message = f"Cannot write the report to {self._file}: {error.strerror}."
                 raise PodsimError(message) from None
         if self._trace and any(program.executions for program in report.programs):
-            _xprof.write(client.trace(job), self._trace)
+            _xprof.write(trace(), self._trace)
             say(f"for the trace viewer and the op profile, run: xprof --logdir {self._trace}")
         elif self._trace:
             say("there is no trace, because no program ran.")
-        return report

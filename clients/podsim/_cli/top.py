@@ -13,11 +13,10 @@ from rich.console import Console, ConsoleDimensions, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from chip_worker.hardware import format_bytes
+from chip_worker.hardware import format_bytes, format_time
 from pod_proto import pod_pb2
 from podsim._cli.options import Address, printable
 from podsim._pod import connect
-from podsim._summary import format_time
 
 _REFRESH_SECONDS = 1
 _HISTORY = 40

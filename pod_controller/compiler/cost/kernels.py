@@ -4,6 +4,7 @@ import dataclasses
 
 from chip_worker import hbm
 from chip_worker.hardware import Chip
+from chip_worker.network import collectives
 from chip_worker.ops import movement
 from chip_worker.ops import mxu as mxu_ops
 from chip_worker.program import Block, Op, Value
@@ -39,6 +40,14 @@ def kernel_costs(block: Block, placement: Placement, chip: Chip) -> dict[Op, Wor
         for op in block.ops
         if op.name != "case" and not places.is_transfer(op, placement)
     }
+
+
+def streaming(op: Op, chip: Chip) -> Work:
+    """The core's part in a collective: it reads what it sends or adds, and stores the result."""
+    size = int(collectives.payload_bytes(op) * (1 - 1 / op["groups"].shape[1]))
+    read = size if op.name == "all_gather" else 2 * size
+    seconds = hbm_seconds(read, size, chip)
+    return Work(seconds, hbm_bytes=read + size, dma_seconds=seconds, written_bytes=size)
 
 
 def _footprint(value: Value) -> int:

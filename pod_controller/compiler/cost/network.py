@@ -42,6 +42,7 @@ class Network:
         self.pod = pod
         self.devices = devices
         self._between_slices = 2 * (1 + len(pod.topology))  # The first such port.
+        self.between_slices = 1 + len(pod.topology)  # That axis, in `Transfer.axes`.
         self._positions = np.array(pod.device_position(np.arange(pod.devices)))
         self._transfers: dict[object, Transfer] = {}
         self._units: dict[object, Load] = {}
@@ -195,7 +196,11 @@ class Network:
             sent[:, 2:split].max() / link_rate,
             sent[:, split:].sum(1).max() / (chip.dcn_gbps * 1e9),  # A chip has one way out.
         )
-        return float(load.hops * chip.hop_microseconds * 1e-6 + busiest)
+        # A route that also crosses the torus leaves its slice once.
+        far = min(load.hops, 1) if sent[:, :split].any() else load.hops
+        far *= bool(sent[:, split:].any())
+        latency = far * chip.dcn_microseconds + (load.hops - far) * chip.hop_microseconds
+        return float(latency * 1e-6 + busiest)
 
 
 def _rows_in_block(plan: Plan, stream: tuple[Phase, ...], step: int) -> int:

@@ -6,11 +6,12 @@ its links are free, and the core goes on meanwhile. Loops are costed once and mu
 
 import collections
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 
 from chip_worker import hbm
 from chip_worker.dtypes import Array
 from chip_worker.network import collectives
+from chip_worker.network.plan import KINDS
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler import placement as places
 from pod_controller.compiler.cost import kernels, timeline
@@ -20,6 +21,8 @@ from pod_proto import compiler_pb2
 
 # Beyond this, a table of every link would be the bulk of a report, and nobody could run the pod.
 _MOST_CHIPS_WITH_LINKS = 512
+
+_WINDOWED_BYTES = 256 << 20  # XLA's default threshold_for_windowed_einsum_mib.
 
 
 @dataclasses.dataclass
@@ -59,6 +62,81 @@ def occupancy(op: Op, network: Network) -> tuple[float, frozenset[Hashable]]:
     return chip.dma_microseconds * 1e-6 + size / rate, frozenset([op.name])
 
 
+class _Clock:
+    """Times one block, op by op."""
+
+    def __init__(self, network: Network, loads: dict[Value, float]) -> None:
+        """`loads` has the time at which each parameter is on the chip."""
+        self.tally = _Tally()
+        self._network = network
+        self._ready = dict(loads)
+        self._loaded = max(loads.values(), default=0)
+        self._free: dict[Hashable, float] = collections.defaultdict(float)
+        self._busy: dict[Hashable, float] = collections.defaultdict(float)
+        self._gathers: dict[Value, Op] = {}
+        self._now = self._working = 0.0
+        self._streamed = 0.0  # The core's work for transfers.
+        for value in (value for value in loads if loads[value]):
+            load = kernels.Work(loads[value], hbm_bytes=hbm.footprint(value.dtype, value.shape))
+            self._note(timeline.Slot(Op("prefetch", (), (value,)), 0, load, ["prefetch"]))
+
+    def transfer(self, op: Op) -> None:
+        seconds, resources = occupancy(op, self._network)
+        end = max(self._ready[value] for value in op.operands)
+        if not op.get("pipelined"):  # That one runs during another turn of the loop.
+            end = max(end, self._now, *(self._free[each] for each in resources)) + seconds
+            self._free |= dict.fromkeys(resources, end)
+        for each in resources:
+            self._busy[each] += seconds
+        self.tally.transfers[op] = 1
+        self._note(timeline.Slot(op, end - seconds, kernels.Work(seconds), resources))
+        self._ready |= dict.fromkeys(op.results, end)
+        self._gathers |= dict.fromkeys(op.results if op.name == "all_gather" else (), op)
+        if op.name in KINDS:
+            work = kernels.streaming(op, self._network.pod.chip)
+            self._note(timeline.Slot(op, self._now, work))
+            self._now, self._streamed = self._now + work.seconds, self._streamed + work.seconds
+        if self._network.between_slices in resources:  # It passes through the hosts.
+            self._now = max(self._now, end)
+
+    def compute(self, op: Op, work: kernels.Work, inner: Sequence[timeline.Turns] = ()) -> None:
+        end = max((self._ready[x] - self._head_start(x, op, work) for x in op.operands), default=0)
+        if work.seconds or inner:  # A view of a transfer's result does not hold the core up.
+            self._wait_until(end)
+            self._note(timeline.Slot(op, self._now, work, inner=inner))
+            end = self._now = self._now + work.seconds
+            self._working += work.seconds
+        self._ready |= dict.fromkeys(op.results, end)
+
+    def finish(self) -> _Tally:
+        self._wait_until(max([0, *self._free.values(), *self._busy.values()]))
+        self.tally.seconds = self._now
+        # Streaming is lost to communication in so far as the links are what limits the block.
+        lost = self._streamed * max([0, *self._busy.values()]) / (self._now or 1)
+        self.tally.waiting_seconds += max(0, self._now - self._working - self._streamed + lost)
+        return self.tally
+
+    def _note(self, slot: timeline.Slot) -> None:
+        self.tally.add_work(slot.work)
+        self.tally.slots.append(slot)
+
+    def _wait_until(self, moment: float) -> None:
+        if moment <= self._loaded:  # Waiting for HBM is not waiting for the network.
+            self._working += max(0, moment - self._now)
+        self._now = max(self._now, moment)
+
+    def _head_start(self, operand: Value, reader: Op, work: kernels.Work) -> float:
+        """How long before a large gather ends the matmul that reads it can start.
+
+        XLA cuts both into a piece for each member, and pipelines them (Wang et al., ASPLOS 2023).
+        """
+        gather = self._gathers.get(operand) if reader.name == "matmul_fusion" else None
+        if not gather or collectives.payload_bytes(gather) < _WINDOWED_BYTES:
+            return 0
+        shorter = min(occupancy(gather, self._network)[0], work.seconds)
+        return shorter * (1 - 1 / int(gather["groups"].shape[1]))
+
+
 class Schedule:
     """A program in parts: the first runs once, and each other as often as the data decides."""
 
@@ -85,51 +163,19 @@ class Schedule:
 
     def _block(self, block: Block, part: int, times: float, *, is_main: bool = False) -> _Tally:
         """`block` runs `times` in each execution of `part`."""
-        tally, costs = _Tally(), kernels.kernel_costs(block, self._placement, self._chip)
-        ready = {value: self._load_seconds(value) if is_main else 0.0 for value in block.parameters}
-        loaded = max(ready.values(), default=0)
-        free: dict[Hashable, float] = collections.defaultdict(float)
-        busy: dict[Hashable, float] = collections.defaultdict(float)
-        now = working = 0.0
+        costs = kernels.kernel_costs(block, self._placement, self._chip)
+        loads = {value: self._load_seconds(value) if is_main else 0.0 for value in block.parameters}
+        clock = _Clock(self._network, loads)
         for op in block.ops:
-            start = max((ready[value] for value in op.operands), default=0)
             if places.is_transfer(op, self._placement):
-                seconds, resources = occupancy(op, self._network)
-                tally.transfers[op] = 1
-                end = start
-                if not op.get("pipelined"):  # That one runs during another turn of the loop.
-                    end = max(start, now, *(free[each] for each in resources)) + seconds
-                    free |= dict.fromkeys(resources, end)
-                for each in resources:
-                    busy[each] += seconds
-                tally.slots.append(
-                    timeline.Slot(op, end - seconds, kernels.Work(seconds), resources)
-                )
-            elif op.name not in ("case", "while") and costs[op].seconds == 0:
-                end = start  # A view of a transfer's result does not hold the core up.
+                clock.transfer(op)
+            elif op.name in ("case", "while"):
+                work, inner = costs.get(op, kernels.Work()), list[timeline.Turns]()
+                seconds = work.seconds + self._control(op, clock.tally, part, times, inner)
+                clock.compute(op, dataclasses.replace(work, seconds=seconds), inner)
             else:
-                work = costs.get(op, kernels.Work())
-                inner: list[timeline.Turns] = []
-                if op.name in ("case", "while"):
-                    seconds = work.seconds + self._control(op, tally, part, times, inner)
-                    work = dataclasses.replace(work, seconds=seconds)
-                tally.add_work(work)
-                tally.slots.append(timeline.Slot(op, max(start, now), work, inner=inner))
-                if start <= loaded:  # Waiting for HBM is not waiting for the network.
-                    working += max(0, start - now)
-                end = now = max(start, now) + work.seconds
-                working += work.seconds
-            ready |= dict.fromkeys(op.results, end)
-        tally.seconds = max(now, *free.values(), *busy.values(), 0)
-        tally.waiting_seconds += max(0, tally.seconds - working)
-        if is_main:
-            for value in self._placement.cached.intersection(block.parameters):
-                load = kernels.Work(ready[value], hbm_bytes=hbm.footprint(value.dtype, value.shape))
-                tally.add_work(load)
-                tally.slots.insert(
-                    0, timeline.Slot(Op("prefetch", (), (value,)), 0, load, ["prefetch"])
-                )
-        return tally
+                clock.compute(op, costs[op])
+        return clock.finish()
 
     def _control(
         self, op: Op, tally: _Tally, part: int, times: float, turns: list[timeline.Turns]
@@ -178,10 +224,23 @@ class Schedule:
             n * self._seconds_within(child) for child, n in children
         )
 
-    def to_proto(self) -> list[compiler_pb2.Part]:
-        return [self._describe(number) for number in range(len(self._parts))]
+    def core_ops(self) -> Iterator[tuple[Op, float]]:
+        """Each op of the core, and its time in one execution, with that of loading its weights."""
 
-    def _describe(self, number: int) -> compiler_pb2.Part:
+        def within(slots: Sequence[timeline.Slot], times: float) -> Iterator[tuple[Op, float]]:
+            for slot in (slot for slot in slots if slot.resources is None):
+                loads = (self._load_seconds(x) for x in slot.op.operands if times == 1)
+                yield slot.op, times * slot.work.seconds + sum(loads)
+                for turns in slot.inner:
+                    yield from within(turns.slots, times * turns.times)
+
+        for number, part in self._parts.items():
+            yield from within(part.slots, self._times_run(number))
+
+    def to_proto(self, levels: dict[Op, int]) -> list[compiler_pb2.Part]:
+        return [self._describe(number, levels) for number in range(len(self._parts))]
+
+    def _describe(self, number: int, levels: dict[Op, int]) -> compiler_pb2.Part:
         tally = self._parts[number]
         part = compiler_pb2.Part(
             assumed_count=self._times_run(number),
@@ -192,7 +251,7 @@ class Schedule:
             vector_seconds=tally.vector_seconds,
             hbm_bytes=tally.hbm_bytes,
             timeline=timeline.encode(
-                timeline.Turns(1, tally.seconds, tally.slots), self._network.pod
+                timeline.Turns(1, tally.seconds, tally.slots), self._network.pod, levels
             ),
         )
         has_links = self._network.pod.chips <= _MOST_CHIPS_WITH_LINKS

@@ -25,21 +25,23 @@ class Turns(NamedTuple):
     slots: Sequence[Slot]
 
 
-def encode(turns: Turns, pod: Slice) -> bytes:
+def encode(turns: Turns, pod: Slice, levels: dict[Op, int]) -> bytes:
+    """`levels` is that of `memory.plan_memory`."""
     axes = ["Link within the chip", *(f"Links along {axis}" for axis in "xyz"[: len(pod.topology)])]
     lanes: dict[Hashable, str] = {"to_device": "PCIe from host", "to_host": "PCIe to host"}
     lanes["prefetch"] = "HBM DMA"
     lanes.update(enumerate([*axes, "Data-centre network"]))
     region = Region()
-    _fill(region, turns, lanes)
+    _fill(region, turns, lanes, levels)
     return region.SerializeToString()
 
 
-def _fill(region: Region, turns: Turns, lanes: dict[Hashable, str]) -> None:
+def _fill(region: Region, turns: Turns, lanes: dict[Hashable, str], levels: dict[Op, int]) -> None:
     region.times, region.seconds = turns.times, turns.seconds
     for op, start, work, resources, inner in (slot for slot in turns.slots if slot.work.seconds):
         span = region.spans.add(
-            name=_name(op),
+            name=_name(op) + "_start" * (op.name in collectives.RULES and resources is None),
+            level=levels.get(op, 0),
             result=", ".join(map(str, op.results[:3])),
             source=op.source,
             start=start,
@@ -50,10 +52,10 @@ def _fill(region: Region, turns: Turns, lanes: dict[Hashable, str]) -> None:
             mxu_seconds=work.mxu_seconds,
             dma_seconds=work.dma_seconds,
             lanes=sorted(lanes[each] for each in resources or ()),
-            pipelined=bool(op.get("pipelined")),
+            pipelined=bool(resources and op.get("pipelined")),
         )
         for each in (each for each in inner if each.times and each.seconds):
-            _fill(span.regions.add(), each, lanes)
+            _fill(span.regions.add(), each, lanes, levels)
 
 
 def _name(op: Op) -> str:

@@ -18,6 +18,11 @@ def user_line(location: Any) -> str:
     return f"{file}:{line}"
 
 
+def argument_name(location: Any) -> str:
+    named = re.fullmatch(r'loc\("([^"]+)"\)', str(location))
+    return named[1] if named else ""
+
+
 @functools.cache
 def _distance_from_user(file: str) -> int:
     parts = PurePath(file).parts

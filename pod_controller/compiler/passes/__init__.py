@@ -1,7 +1,7 @@
 """What a TPU's compiler does after partitioning. Each pass is a function from block to block."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from chip_worker.hardware import Chip
@@ -48,10 +48,13 @@ def lower(main: Block, chip: Chip, partitions: int) -> Block:
     )
 
 
-def overlap_transfers(main: Block, placement: Placement, network: Network) -> Block:
-    """Trades memory for time. No value changes, so `placement` still holds."""
-    main = _everywhere(main, partial(overlap.pipeline_loops, placement=placement))
-    return _everywhere(main, partial(overlap.hide_transfers, placement=placement, network=network))
+def overlap_transfers(main: Block, placement: Placement, network: Network) -> Iterator[Block]:
+    """The program with less and less overlap. No value changes, so `placement` still holds."""
+    hide = partial(overlap.hide_transfers, placement=placement, network=network)
+    pipeline = partial(overlap.pipeline_loops, placement=placement, network=network)
+    yield _everywhere(_everywhere(main, pipeline), hide)
+    yield _everywhere(main, hide)
+    yield main
 
 
 def _everywhere(block: Block, *passes: Pass) -> Block:

@@ -18,17 +18,17 @@ _WINDOW = 32
 _LIGHT = (*movement.VIEWS, "constant", "fusion", "partition_id")
 
 
-def pipeline_loops(block: Block, placement: Placement) -> Block:
+def pipeline_loops(block: Block, placement: Placement, network: Network) -> Block:
     """Marks as `pipelined` the transfers of a loop that can run during another of its turns.
 
     Those are the ones whose operands are known a turn ahead, such as the next layer's weights, and
     the ones whose results are only stacked up, such as the last layer's gradients.
     """
-    ops = (_pipelined(op, placement) if op.name == "while" else op for op in block.ops)
+    ops = (_pipelined(op, placement, network) if op.name == "while" else op for op in block.ops)
     return graph.with_ops(block, ops)
 
 
-def _pipelined(loop: Op, placement: Placement) -> Op:
+def _pipelined(loop: Op, placement: Placement, network: Network) -> Op:
     condition, body = loop.regions
     if "shares" not in loop.attributes or loop["shares"][1] < 2:
         return loop
@@ -46,11 +46,10 @@ def _pipelined(loop: Op, placement: Placement) -> Op:
 
     def mark(op: Op) -> Op:
         is_movable = early.issuperset(op.results) or needed.isdisjoint(op.results)
-        return (
-            op.with_attributes(pipelined=1)
-            if is_movable and places.is_transfer(op, placement)
-            else op
-        )
+        if not (is_movable and places.is_transfer(op, placement)):
+            return op
+        holds_core = network.between_slices in schedule.occupancy(op, network)[1]
+        return op if holds_core else op.with_attributes(pipelined=1)
 
     return dataclasses.replace(loop, regions=(condition, graph.with_ops(body, map(mark, body.ops))))
 

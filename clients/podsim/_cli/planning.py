@@ -1,0 +1,143 @@
+"""`podsim plan`, and `podsim estimate --model`."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from chip_worker.hardware import Slice, format_bytes, format_time, parse_slice
+from podsim._cli import options
+from podsim._cli.options import SLICE, AsJson, ChipFile, NumSlices
+from podsim._controller import say
+from podsim._errors import PodsimError
+from podsim._report import Report
+
+if TYPE_CHECKING:
+    from podsim._planning import Plan
+
+DOES_NOT_FIT = 3
+
+MODEL = typer.Option("--model", metavar="MODEL", help="As llama3-70b, or a config.json.")
+BATCH = typer.Option("--batch", metavar="N", min=1, help="Sequences in a step, on all devices.")
+LENGTH = typer.Option("--seq-len", metavar="N", min=1, help="Tokens in a sequence.")
+
+_SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+
+def estimate_model(
+    pod: Slice, model: str, batch: int, length: int, mesh: str | None, **policy: Any
+) -> tuple[Report, bytes]:
+    """The report and the trace."""
+    from podsim import _estimate  # These import JAX, which the other commands have no need of.
+    from podsim.models import _search, load_config
+
+    config = load_config(model)
+    sizes = _search.default_mesh(config, pod) if mesh is None else _pairs(mesh, int, "fsdp=64")
+    if mesh and math.prod(sizes.values()) * pod.num_slices == pod.devices:
+        sizes = {"dcn_data": pod.num_slices, **sizes}
+    if math.prod(sizes.values()) != pod.devices or min(sizes.values()) < 1:
+        raise PodsimError(
+            f"The sizes of the mesh {mesh} must multiply to the {pod.devices} devices."
+        )
+    request = _search.Workload(config, batch, length).request(pod, sizes, **policy)
+    return _estimate.client().estimate_with_trace(request)
+
+
+def _pairs(text: str, kind: type, example: str) -> dict[str, Any]:
+    try:
+        words = re.split(r"[,\s]+", text.strip())
+        return {name: kind(value) for name, value in (word.split("=") for word in words)}
+    except ValueError:
+        raise PodsimError(f"Expected names and numbers, as in {example}, not {text!r}.") from None
+
+
+def _count(text: str) -> float:
+    if match := re.fullmatch(
+        r"(\d+(?:\.\d*)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower().replace("_", "")
+    ):
+        return float(match[1]) * _SUFFIXES[match[2]]
+    raise PodsimError(f"--tokens takes a number, as in 15e12 or 15T, not {text!r}.")
+
+
+def plan(
+    model: Annotated[str, MODEL],
+    batch: Annotated[int, BATCH],
+    length: Annotated[int, LENGTH],
+    slice_names: Annotated[list[str] | None, SLICE] = None,
+    num_slices: NumSlices = 1,
+    chip: ChipFile = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="Add the days and dollars for so many, as 15T.")
+    ] = None,
+    price: Annotated[
+        list[str] | None, typer.Option(metavar="GEN=USD", help="For a chip-hour, as v5p=2.9.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank slices, meshes and remat policies for a transformer. Exits with 3 if nothing fits."""
+    from podsim import _planning
+    from podsim.models import _search, load_config
+
+    total = _count(tokens) if tokens else None
+    prices = _planning.prices_with(_pairs(",".join(price), float, "v5p=2.9") if price else None)
+    work = _search.Workload(load_config(model), batch, length)
+    pods = [parse_slice(name, num_slices, chip) for name in slice_names or ()]
+
+    def family(generation: str, file: Path | None = chip) -> Iterator[Slice]:
+        return _planning.doublings(generation, num_slices, file)
+
+    def progress(trials: list[Any]) -> Iterator[Any]:
+        return iter(track(trials, "podsim: compiling", console=Console(stderr=True)))
+
+    try:
+        plans = _search.search(work, pods, family, prices, progress)
+    except _planning.NothingFits as error:
+        say(str(error))
+        if as_json:
+            print("[]")
+        raise typer.Exit(DOES_NOT_FIT) from None
+    rows = [_row(each, plans, total and total / (batch * length)) for each in plans]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    headings = ["slice", "mesh", "remat", "step", "tokens/s", "MXU", "HBM free", "limit", "$/step"]
+    options.print_table(
+        [*headings, "by cost", *["days", "$"] * bool(total)], list(map(_cells, rows))
+    )
+    print(f"Times are modelled. Prices are on-demand ones of {_planning.PRICE_DATE}, or --price.")
+
+
+def _row(plan: "Plan", plans: "list[Plan]", steps: float | None) -> dict[str, Any]:
+    row = {x.name: getattr(plan, x.name) for x in dataclasses.fields(plan) if x.name != "report"}
+    cost = plan.dollars_per_step
+    row["cost_rank"] = cost and 1 + sum((x.dollars_per_step or math.inf) < cost for x in plans)
+    if steps:
+        row |= {"days": steps * plan.seconds / 86400, "dollars": cost and steps * cost}
+    return row
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def maybe(name: str, pattern: str) -> str:
+        return "-" if row[name] is None else format(row[name], pattern)
+
+    kept = [f"--{name} {','.join(row[name])}" for name in ("save", "offload") if row[name]]
+    return [
+        row["slice"],
+        ",".join(f"{name}={size}" for name, size in row["mesh"].items()) or "data=1",
+        " ".join([row["remat"], *kept]),
+        format_time(row["seconds"]),
+        f"{row['tokens_per_second']:,.0f}",
+        f"{row['mxu_utilization']:.0%}",
+        format_bytes(row["hbm_headroom_bytes"]),
+        row["limit"],
+        maybe("dollars_per_step", ".3g"),
+        maybe("cost_rank", "d"),
+        *([maybe("days", ",.1f"), maybe("dollars", ",.0f")] if "days" in row else ()),
+    ]

@@ -1,0 +1,160 @@
+"""`podsim.plan`, and what it shares with the search for the reference transformer."""
+
+import dataclasses
+import json
+import tomllib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+from chip_worker.hardware import Slice, generations, named_slices, parse_slice
+from pod_proto.pod_pb2 import PlanRequest
+from podsim import _estimate, _submission
+from podsim._errors import PodsimError
+from podsim._report import Report
+
+_PRICES = tomllib.loads(resources.files(__package__).joinpath("prices.toml").read_text())
+PRICE_DATE = str(_PRICES["date"])
+
+
+class NothingFits(PodsimError):
+    """The message says what would."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One way to run a step that fits. docs/planning.md says what each field means."""
+
+    slice: str
+    mesh: dict[str, int]
+    remat: str | None
+    save: list[str]
+    offload: list[str]
+    seconds: float
+    tokens_per_second: float
+    mxu_utilization: float
+    peak_hbm_bytes: int
+    hbm_headroom_bytes: int
+    limit: str
+    dollars_per_step: float | None
+    report: Report = dataclasses.field(repr=False)
+
+
+def prices_with(overrides: Mapping[str, float] | None) -> dict[str, float]:
+    for name, dollars in (overrides or {}).items():
+        if name not in generations() or not 0 < dollars < float("inf"):
+            raise PodsimError(
+                f"A price is a positive number for one of {', '.join(generations())}, "
+                f"and not {name}={dollars}."
+            )
+    return {**_PRICES["dollars"], **(overrides or {})}
+
+
+def describe(
+    pod: Slice, mesh: Mapping[str, int], report: Report, tokens: int, prices: Mapping[str, float]
+) -> Plan:
+    program, chip = report.programs[0], pod.chip
+    times = {
+        "MXU": program.mxu_utilization * program.seconds,
+        "HBM bandwidth": program.hbm_traffic_bytes / (chip.hbm_gbps * 1e9 / chip.devices),
+        "transfers": program.exposed_comm_seconds,
+    }
+    price = prices.get(chip.generation)
+    return Plan(
+        slice=pod.name,
+        mesh={name: size for name, size in mesh.items() if size > 1},
+        remat=None,
+        save=[],
+        offload=[],
+        seconds=program.seconds,
+        tokens_per_second=tokens / (program.seconds or 1),
+        mxu_utilization=program.mxu_utilization,
+        peak_hbm_bytes=program.peak_hbm_bytes,
+        hbm_headroom_bytes=program.hbm_limit_bytes - program.peak_hbm_bytes,
+        limit=max(times, key=times.__getitem__),
+        dollars_per_step=price and price * pod.chips * program.seconds / 3600,
+        report=report,
+    )
+
+
+def doublings(generation: str, num_slices: int = 1, chip: Any = None) -> Iterator[Slice]:
+    """A generation's slices, smallest first, each at least twice the one before."""
+    chips = 0
+    for pod in named_slices(generations()[generation]):
+        if pod.chips >= 2 * chips:
+            chips = pod.chips
+            yield parse_slice(pod.name, num_slices, chip)
+
+
+def nothing_fits(
+    pods: Sequence[Slice],
+    larger: Iterable[Slice],
+    batch: int,
+    fits: Callable[[Slice, int], bool],
+) -> NothingFits:
+    """Names the smallest of the `larger` slices that fits, and the largest batch that does."""
+    advice, largest = [], max(pods, key=lambda pod: pod.devices * pod.chip.hbm_bytes)
+    if pod := next((x for x in larger if x.chips > largest.chips and fits(x, batch)), None):
+        advice.append(f"The smallest larger slice that fits is {pod.name}.")
+    # Batches are whole multiples of the devices, and below that powers of two.
+    sizes = [x for x in (1 << n for n in range(largest.devices.bit_length() - 1)) if x < batch]
+    sizes += range(largest.devices, batch, largest.devices)
+    low, high = 0, len(sizes)  # Those before `low` fit, or are too small to divide.
+    found = 0
+    for _ in range(len(sizes).bit_length()):
+        if low < high and fits(largest, sizes[middle := (low + high) // 2]):
+            low, found = middle + 1, sizes[middle]
+        elif low < high:
+            high = middle
+    advice += [f"The largest batch that fits {largest.name} is {found}."] * bool(found)
+    return NothingFits(
+        f"A batch of {batch} does not fit {', '.join(pod.name for pod in pods)}. "
+        + (" ".join(advice) or "Nor does a smaller batch, or a larger slice of that generation.")
+    )
+
+
+def plan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    state: Any,
+    batch: Any,
+    *,
+    slices: Iterable[str],
+    num_slices: int = 1,
+    prices: Mapping[str, float] | None = None,
+) -> list[Plan]:
+    """Every mesh of `strategy="auto"` that fits one of the slices, fastest first.
+
+    Args:
+        step, state: As for `Pod.submit`. Arrays may be `jax.ShapeDtypeStruct`s.
+        batch: One batch. Each of its examples counts as a token.
+        slices, num_slices: As for `launch`.
+        prices: Dollars for a chip-hour, by generation, in place of podsim's own.
+
+    Raises:
+        PodsimError: Nothing fits, and the message says what would. Or the step is refused.
+    """
+    names = [slices] if isinstance(slices, str) else list(slices)
+    pods, costs = [parse_slice(name, num_slices) for name in names], prices_with(prices)
+    if not pods:
+        raise PodsimError("Give at least one slice, as in slices=['v5e-64'].")
+    request = _submission.Request(state, batch)
+    examples = request.spec.data[0].type.shape[0]
+
+    def search(pod: Slice, size: int) -> list[Plan]:
+        request.set_options("", "auto", None, batch_size=size)
+        request.export(step)
+        client, message = _estimate.client(), next(request.messages())
+        asked = PlanRequest(spec=message.spec, module=message.module, slice=pod.to_json())
+        rows = json.loads(client.call(client.stub.Plan, asked, None).json)
+        reports = ((row["mesh"], Report._from_dict(row["report"])) for row in rows)
+        return [describe(pod, mesh, x, size, costs) for mesh, x in reports if x.programs[0].fits]
+
+    def fits(pod: Slice, size: int) -> bool:
+        try:
+            return bool(search(pod, size))
+        except PodsimError:  # No mesh divides it.
+            return False
+
+    if found := [each for pod in pods for each in search(pod, examples)]:
+        return sorted(found, key=lambda each: each.seconds)
+    raise nothing_fits(pods, doublings(pods[-1].chip.generation, num_slices), examples, fits)

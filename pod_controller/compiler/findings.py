@@ -1,0 +1,211 @@
+"""What a compiled program wastes. `pod_controller.findings` adds what only a whole run shows."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+
+from chip_worker import encoding, hbm
+from chip_worker.hardware import Slice, format_bytes
+from chip_worker.ops import elementwise
+from chip_worker.ops import mxu as mxu_ops
+from chip_worker.program import Block, Value
+from pod_controller.compiler.cost import mxu
+from pod_controller.compiler.cost.schedule import Schedule
+from pod_controller.compiler.frontend import attributes, sources
+from pod_controller.findings import large_bytes
+from pod_proto.compiler_pb2 import Compiled, Finding, Port
+
+_MOST_PADDING = 1.5  # Times an array's own size.
+_LEAST_FILL = 0.4  # Heads of width 128 fill half of the larger MXUs, and are no mistake.
+_LEAST_RESHARDED_BYTES = 1 << 20
+
+_UPDATES = ("dynamic_update_slice", "scatter")
+_PASSED_ON = ("all_gather", "convert", "copy", "optimization_barrier", "reshape", "transpose")
+
+
+def examine(compiled: Compiled, main: Block, schedule: Schedule, pod: Slice) -> list[Finding]:
+    """`main` is the program before any pass."""
+    return [
+        *_padding(compiled, pod),
+        *_underfilled(schedule, pod),
+        *_undonated(compiled, main, pod),
+        *_replicated(compiled, pod),
+        *_single_device(compiled, schedule, pod),
+        *_resharded(main),
+    ]
+
+
+def _size(port: Port) -> int:
+    value = encoding.decode_type(port.shard)
+    return hbm.footprint(value.dtype, value.shape) if port.memory_kind == "device" else 0
+
+
+def _padding(compiled: Compiled, pod: Slice) -> Iterator[Finding]:
+    arrays = [(x.type, x.bytes, x.unpadded_bytes, x.source) for x in compiled.memory.largest]
+    for port in (*compiled.parameters, *compiled.results):
+        value = encoding.decode_type(port.shard)
+        arrays.append((str(value), _size(port), value.host_bytes, port.source))
+    for kind, (_, size, own, source) in {each[0]: each for each in arrays}.items():
+        if size >= _MOST_PADDING * own and size - own >= large_bytes(pod) / 8:
+            yield Finding(
+                code="hbm-padding",
+                message=f"{kind} takes {format_bytes(size)} of HBM for {format_bytes(own)} of "
+                "data, since two of its dimensions are stored in tiles of 8 x 128. Reshape it so "
+                "that one is a multiple of 128 and another of 8.",
+                source=source,
+                bytes=size - own,
+            )
+
+
+def _underfilled(schedule: Schedule, pod: Slice) -> Iterator[Finding]:
+    side, by_line = pod.chip.mxu_side, collections.defaultdict(list)
+    for kernel, seconds in schedule.core_ops():
+        for op in kernel.regions[0].ops if kernel.name == "matmul_fusion" else ():
+            if (
+                op.name in mxu_ops.RULES
+                and mxu.uses_mxu(op)
+                and (product := mxu.product_of(op)).flops
+            ):
+                rows, depth, columns = (n / hbm.round_up(n, side) for n in product[1:])
+                if (fill := depth * min(rows, columns)) < _LEAST_FILL:
+                    by_line[op.source].append((seconds * (1 - fill), fill, product))
+    for source, found in by_line.items():
+        _, fill, (_, rows, depth, columns) = max(found)
+        yield Finding(
+            code="mxu-underfilled",
+            message=f"A device's product of [{rows}, {depth}] and [{depth}, {columns}] fills "
+            f"{fill:.0%} of the {side} x {side} MXU. Make all three sides multiples of {side}: "
+            "use a larger batch or width, join small matmuls, or split them over fewer devices.",
+            source=source,
+            seconds=sum(lost for lost, *_ in found),
+        )
+
+
+def _undonated(compiled: Compiled, main: Block, pod: Slice) -> Iterator[Finding]:
+    """Arguments that a result is an update of."""
+    updates: dict[Value, set[int]] = collections.defaultdict(set)
+    updates |= {value: {at} for at, value in enumerate(main.parameters)}
+    for op in main.ops:
+        for at, result in enumerate(op.results):
+            before = op.operands if op.name in elementwise.RULES else ()
+            before = op.operands[at : at + 1] if op.name in (*_UPDATES, "while") else before
+            updates[result] = {place for value in before for place in updates[value]}
+    taken: set[int] = set()
+    for result in main.results:
+        alike = [at for at in updates[result] - taken if str(main.parameters[at]) == str(result)]
+        taken.update(sorted(alike, key=lambda at: (not compiled.parameters[at].donated, at))[:1])
+    ports = [compiled.parameters[at] for at in taken if not compiled.parameters[at].donated]
+    if (size := sum(map(_size, ports))) >= large_bytes(pod) / 2 and not compiled.is_eager:
+        largest = max(ports, key=_size)
+        yield Finding(
+            code="missing-donation",
+            message=f"{compiled.name} returns new versions of {len(ports)} argument(s), such as "
+            f"{largest.name}, and holds the old ones too: {format_bytes(size)} on each device. "
+            "Donate them, as in jax.jit(step, donate_argnums=0).",
+            source=largest.source,
+            bytes=size,
+        )
+
+
+def _replicated(compiled: Compiled, pod: Slice) -> Iterator[Finding]:
+    count = len(compiled.devices)
+    whole = [
+        [port for port in ports if port.whole == port.shard and _size(port) >= large_bytes(pod)]
+        for ports in (compiled.parameters, compiled.results)
+    ]
+    if count > 1 and (ports := max(whole, key=lambda ports: sum(map(_size, ports)))):
+        largest, wasted = max(ports, key=_size), sum(map(_size, ports)) * (count - 1) // count
+        yield Finding(
+            code="replicated",
+            message=f"{len(ports)} large array(s), such as {largest.name or 'a result'} "
+            f"({encoding.decode_type(largest.whole)}), are whole on each of {count} devices. "
+            f"Splitting them would save {format_bytes(wasted)} on each: give them a PartitionSpec.",
+            source=largest.source,
+            bytes=wasted,
+        )
+
+
+def uneven_constraints(module: Any, artifact: bytes, results: Sequence[Port]) -> Iterator[Finding]:
+    """Constraints that do not divide their array, which is then returned whole."""
+    whole = {str(encoding.decode_type(x.whole)) for x in results if x.whole == x.shard}
+    constraints: list[Any] = []
+
+    def visit(op: Any) -> Any:
+        constraints.extend([op] * (op.name == "sdy.sharding_constraint"))
+        return ir.WalkResult.ADVANCE
+
+    if whole and b"sharding_constraint" in artifact:
+        module.operation.walk(visit)
+    for op in constraints:
+        value = attributes.read_type(op.results[0].type)
+        for size, parts in zip(value.shape, _parts(op, module), strict=True):
+            if size % parts and str(value) in whole:
+                wasted = value.host_bytes * (parts - 1) // parts
+                yield Finding(
+                    code="replicated",
+                    message=f"{value} is constrained over {parts} devices, which do not divide "
+                    f"{size}, so it ends up whole on each and wastes {format_bytes(wasted)} there. "
+                    f"Pad that dimension to {hbm.round_up(size, parts)}.",
+                    source=sources.user_line(op.location),
+                    bytes=wasted,
+                )
+
+
+def _parts(constraint: Any, module: Any) -> Iterator[int]:
+    """How many ways it splits each dimension."""
+    sharding: Any = sdy.TensorShardingAttr(constraint.attributes["sharding"])
+    mesh = sharding.mesh_or_ref
+    if isinstance(mesh, ir.FlatSymbolRefAttr):
+        mesh = ir.SymbolTable(module.operation)[mesh.value].attributes["mesh"]
+    axes: Any = sdy.MeshAttr(mesh).axes
+    sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, axes)}
+    for dimension in sharding.dimension_shardings:
+        used: Any = sdy.DimensionShardingAttr(dimension).axes
+        yield math.prod(sizes[sdy.AxisRefAttr(axis).name] for axis in used)
+
+
+def _single_device(compiled: Compiled, schedule: Schedule, pod: Slice) -> Iterator[Finding]:
+    size = compiled.memory.peak_bytes
+    if len(compiled.devices) == 1 < pod.devices and size >= large_bytes(pod):
+        largest = max((*compiled.results, *compiled.parameters), key=_size, default=Port())
+        yield Finding(
+            code="single-device",
+            message=f"{compiled.name} runs on 1 of {pod.devices} devices, and takes "
+            f"{format_bytes(size)} there. Shard its arguments, and create large arrays already "
+            "split, as with jax.jit(init, out_shardings=...).",
+            source=largest.source,
+            bytes=size,
+            seconds=schedule.seconds * (1 - 1 / pod.devices),
+        )
+
+
+def _resharded(block: Block) -> Iterator[Finding]:
+    readers = collections.defaultdict(list)
+    for op in block.ops:
+        for value in op.operands:
+            readers[value].append(op)
+
+    def is_only_sliced(value: Value) -> bool:
+        return bool(readers[value] and value not in block.results) and all(
+            op.name == "dynamic_slice"
+            or (op.name in _PASSED_ON and all(map(is_only_sliced, op.results)))
+            for op in readers[value]
+        )
+
+    for op in block.ops:
+        is_large = op.name == "all_gather" and op.results[0].host_bytes >= _LEAST_RESHARDED_BYTES
+        if is_large and is_only_sliced(value := op.results[0]):
+            yield Finding(
+                code="full-reshard",
+                message=f"{value} ({format_bytes(value.host_bytes)}) is gathered on each device "
+                "only to be split again. Keep one sharding, or change one axis at a time with "
+                "jax.lax.with_sharding_constraint, which then takes an all-to-all.",
+                source=op.source or readers[value][0].source,
+                bytes=value.host_bytes,
+            )
+        for region in op.regions if op.name in ("case", "while") else ():
+            yield from _resharded(region)
