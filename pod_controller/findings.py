@@ -92,3 +92,11 @@ def _recompilations(programs: Sequence[Compiled]) -> Iterator[Finding]:
                     source=ports[0].source,
                 )
                 break
+        else:
+            if later[1:]:  # Twice is usual: the first call's arguments are often not yet sharded.
+                yield Finding(
+                    code="recompilation",
+                    message=f"{first.name} was compiled {1 + len(later)} times for arguments of "
+                    "the same shapes. Pass what changes as an array, not as a static argument.",
+                    source=next((port.source for port in first.results), ""),
+                )

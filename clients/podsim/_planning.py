@@ -10,6 +10,7 @@ from typing import Any
 from chip_worker.hardware import Slice, generations, named_slices, parse_slice
 from pod_proto.pod_pb2 import PlanRequest
 from podsim import _estimate, _submission
+from podsim._controller import say
 from podsim._errors import PodsimError
 from podsim._report import Report
 
@@ -155,6 +156,16 @@ def plan(
         except PodsimError:  # No mesh divides it.
             return False
 
-    if found := [each for pod in pods for each in search(pod, examples)]:
+    found, refusals = [], {}
+    for pod in pods:
+        try:
+            found += search(pod, examples)
+        except PodsimError as error:
+            refusals[pod] = error
+    for pod, refusal in refusals.items():
+        if len(refusals) == len(set(pods)):
+            raise refusal
+        say(f"leaving out {pod.name}: {refusal}")
+    if found:
         return sorted(found, key=lambda each: each.seconds)
     raise nothing_fits(pods, doublings(pods[-1].chip.generation, num_slices), examples, fits)

@@ -92,7 +92,9 @@ def _undonated(compiled: Compiled, main: Block, pod: Slice) -> Iterator[Finding]
     for op in main.ops:
         for at, result in enumerate(op.results):
             before = op.operands if op.name in elementwise.RULES else ()
-            before = op.operands[at : at + 1] if op.name in (*_UPDATES, "while") else before
+            before = op.operands[at : at + 1] if op.name in _UPDATES else before
+            if op.name in ("case", "while"):
+                before = tuple(value for value in op.operands if value.shape == result.shape)
             updates[result] = {place for value in before for place in updates[value]}
     taken: set[int] = set()
     for result in main.results:
@@ -105,7 +107,7 @@ def _undonated(compiled: Compiled, main: Block, pod: Slice) -> Iterator[Finding]
             code="missing-donation",
             message=f"{compiled.name} returns new versions of {len(ports)} argument(s), such as "
             f"{largest.name}, and holds the old ones too: {format_bytes(size)} on each device. "
-            "Donate them, as in jax.jit(step, donate_argnums=0).",
+            "If you no longer need those, donate them, as in jax.jit(step, donate_argnums=0).",
             source=largest.source,
             bytes=size,
         )
@@ -114,24 +116,28 @@ def _undonated(compiled: Compiled, main: Block, pod: Slice) -> Iterator[Finding]
 def _replicated(compiled: Compiled, pod: Slice) -> Iterator[Finding]:
     count = len(compiled.devices)
     whole = [
-        [port for port in ports if port.whole == port.shard and _size(port) >= large_bytes(pod)]
+        [port for port in ports if port.whole == port.shard and _size(port) >= large_bytes(pod) / 8]
         for ports in (compiled.parameters, compiled.results)
     ]
-    if count > 1 and (ports := max(whole, key=lambda ports: sum(map(_size, ports)))):
+    ports = max(whole, key=lambda ports: sum(map(_size, ports)))
+    sizes = list(map(_size, ports))
+    is_large = max(sizes, default=0) >= large_bytes(pod) or sum(sizes) >= 8 * large_bytes(pod)
+    if count > 1 and is_large:
         largest, wasted = max(ports, key=_size), sum(map(_size, ports)) * (count - 1) // count
         yield Finding(
             code="replicated",
             message=f"{len(ports)} large array(s), such as {largest.name or 'a result'} "
             f"({encoding.decode_type(largest.whole)}), are whole on each of {count} devices. "
-            f"Splitting them would save {format_bytes(wasted)} on each: give them a PartitionSpec.",
+            f"Splitting them would save {format_bytes(wasted)} on each: give them a "
+            "PartitionSpec that divides them, as fsdp does.",
             source=largest.source,
             bytes=wasted,
         )
 
 
-def uneven_constraints(module: Any, artifact: bytes, results: Sequence[Port]) -> Iterator[Finding]:
-    """Constraints that do not divide their array, which is then returned whole."""
-    whole = {str(encoding.decode_type(x.whole)) for x in results if x.whole == x.shard}
+def uneven_constraints(module: Any, artifact: bytes, ports: Sequence[Port]) -> Iterator[Finding]:
+    """Constraints that do not divide an argument or a result, which is then whole."""
+    whole = {tuple(port.whole.shape) for port in ports if port.whole == port.shard}
     constraints: list[Any] = []
 
     def visit(op: Any) -> Any:
@@ -143,7 +149,7 @@ def uneven_constraints(module: Any, artifact: bytes, results: Sequence[Port]) ->
     for op in constraints:
         value = attributes.read_type(op.results[0].type)
         for size, parts in zip(value.shape, _parts(op, module), strict=True):
-            if size % parts and str(value) in whole:
+            if size % parts and value.shape in whole:
                 wasted = value.host_bytes * (parts - 1) // parts
                 yield Finding(
                     code="replicated",
@@ -185,13 +191,15 @@ def _single_device(compiled: Compiled, schedule: Schedule, pod: Slice) -> Iterat
 
 def _resharded(block: Block) -> Iterator[Finding]:
     readers = collections.defaultdict(list)
+    given = set(block.parameters)  # An offset among these is the user's, and no device's place.
     for op in block.ops:
+        given.update(() if given.isdisjoint(op.operands) else op.results)
         for value in op.operands:
             readers[value].append(op)
 
     def is_only_sliced(value: Value) -> bool:
         return bool(readers[value] and value not in block.results) and all(
-            op.name == "dynamic_slice"
+            (op.name == "dynamic_slice" and given.isdisjoint(op.operands[1:]))
             or (op.name in _PASSED_ON and all(map(is_only_sliced, op.results)))
             for op in readers[value]
         )

@@ -20,6 +20,7 @@ from pod_controller.compiler import placement as places
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.schedule import Schedule
 from pod_controller.compiler.frontend import attributes, importer, offload, partition, sources
+from pod_controller.compiler.passes import graph
 from pod_controller.compiler.placement import Placement
 from pod_proto import compiler_pb2
 from pod_proto.compiler_pb2 import Port
@@ -70,6 +71,7 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
         artifact = offload.protect_transfers(whole, artifact)
         parts = partition.partition(artifact, len(devices), request)
         block = importer.import_module(ir.Module.parse(parts.module), len(devices))
+        block = graph.fill_in_sources(block)
         # Partitioning forgets donation and memory kinds, so they come from the program as sent.
         main: Any = ir.SymbolTable(whole.operation)["main"]
         inputs = _ports(
@@ -81,7 +83,7 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
         name = whole.operation.attributes["sym_name"].value
         for at, (port, argument) in enumerate(zip(inputs, main.arguments, strict=True)):
             port.name = sources.argument_name(argument.location) or f"argument {at}"
-        uneven = list(findings.uneven_constraints(whole, artifact, outputs))
+        uneven = list(findings.uneven_constraints(whole, artifact, inputs + outputs))
     _withdraw_useless_donations(inputs, outputs)
     for port, path in zip(inputs, request.step.state_paths, strict=False):
         port.name = path

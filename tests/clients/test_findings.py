@@ -93,6 +93,15 @@ def test_a_finding_goes_when_its_advice_is_taken(code):
     assert findings(*mended) == []
 
 
+def test_a_resharded_result_has_the_line_that_made_it():
+    (program,) = podsim.estimate(
+        jax.jit(update, out_shardings=split()), ROWS, slice="v5e-8"
+    ).programs
+    assert [each.source for each in program.collectives] == [
+        f"{__file__}:{update.__code__.co_firstlineno + 1}"
+    ]
+
+
 def test_a_constraint_that_does_not_divide_is_found():
     def table(rows):
         return findings(lambda x: constrain(jnp.ones((rows, 16)) * x.sum(), "a"), shaped((8,), "a"))

@@ -107,6 +107,8 @@ def test_a_config_is_read_however_it_was_saved(tmp_path):
         ('"llama"', '"mixtral"', "architecture 'mixtral'"),
         ("hidden_size", "width", "no 'hidden_size'"),
         ("num_key_value_heads", "num_key_value_head", "'num_key_value_head' a misspelling"),
+        ("num_key_value_heads", "num_kv_heads", "'num_kv_heads' a misspelling"),
+        ('"rope_scaling": null', '"num_local_experts": 8', "is dense"),
         ("4096", '"big"', "hidden_size must be a positive whole number"),
         (": 8,", ": 5,", r"num_key_value_heads \(5\) must divide"),
         ("}", "", "not valid JSON"),

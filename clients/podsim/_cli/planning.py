@@ -59,11 +59,10 @@ def _pairs(text: str, kind: type, example: str) -> dict[str, Any]:
 
 
 def _count(text: str) -> float:
-    if match := re.fullmatch(
-        r"(\d+(?:\.\d*)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower().replace("_", "")
-    ):
+    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower().replace("_", ""))
+    if match and float(match[1]):
         return float(match[1]) * _SUFFIXES[match[2]]
-    raise PodsimError(f"--tokens takes a number, as in 15e12 or 15T, not {text!r}.")
+    raise PodsimError(f"--tokens takes a positive number, as in 15e12 or 15T, not {text!r}.")
 
 
 def plan(

@@ -64,13 +64,15 @@ class _Family(NamedTuple):
     gated: bool
     tied: bool  # Unless the file says otherwise.
     keys: dict[str, str] = _USUAL_KEYS
+    needs_head_width: bool = False  # Where it is not the width over the heads.
 
 
 _FAMILIES = {
-    "gemma": _Family(True, True),
+    "gemma": _Family(True, True, needs_head_width=True),
+    "qwen3": _Family(True, False, needs_head_width=True),
     "gpt2": _Family(False, True, _USUAL_KEYS | _GPT2_KEYS),
     "gpt_neox": _Family(False, False),
-    **dict.fromkeys(("llama", "mistral", "phi3", "qwen2", "qwen3"), _Family(True, False)),
+    **dict.fromkeys(("llama", "mistral", "phi3", "qwen2"), _Family(True, False)),
 }
 
 
@@ -111,7 +113,9 @@ class _Reader:
                 f"cannot express. It can be {', '.join(_FAMILIES)}. For another, give its own "
                 "script to `podsim estimate`."
             )
-        gated, tied, keys = _FAMILIES[kind]
+        for key in (x for x in ("num_experts", "num_local_experts") if self.fields.get(x)):
+            raise PodsimError(f"{self.file} has {key}, and the reference transformer is dense.")
+        gated, tied, keys, needs_head_width = _FAMILIES[kind]
         width, heads = self._size(keys["width"]), self._size(keys["heads"])
         config = Config(
             layers=self._size(keys["layers"]),
@@ -120,7 +124,7 @@ class _Reader:
             gated=gated,
             heads=heads,
             key_heads=self._size(keys["key_heads"], heads),
-            head_width=self._size(keys["head_width"], width // heads),
+            head_width=self._size(keys["head_width"], None if needs_head_width else width // heads),
             vocabulary=self._size(keys["vocabulary"]),
             tied=self._get("tie_word_embeddings", tied),
         )
@@ -137,8 +141,8 @@ class _Reader:
         """A key that is nearly there is a slip, even where a default could stand in for it."""
         if self.fields.get(key) is not None:
             return self.fields[key]
-        others = [each for each in self.fields if each not in (key, *_USUAL_KEYS.values())]
-        slips = [] if key in self.fields else difflib.get_close_matches(key, others, 1, 0.87)
+        others = [each for each in self.fields if each not in _USUAL_KEYS.values()]
+        slips = [] if key in self.fields else difflib.get_close_matches(key, others, 1, 0.77)
         if slips or default is None:
             hint = f" Is {slips[0]!r} a misspelling of it?" if slips else ""
             raise PodsimError(f"{self.file} has no {key!r}.{hint}")

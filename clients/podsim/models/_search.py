@@ -11,6 +11,7 @@ import jax
 from chip_worker.hardware import Slice
 from pod_proto.compiler_pb2 import CompileRequest
 from podsim import _estimate, _planning
+from podsim._controller import say
 from podsim._errors import PodsimError
 from podsim._planning import Plan
 from podsim.models import _transformer
@@ -64,6 +65,7 @@ class Workload:
         widths["mlp_in"] = config.mlp_width * (1 + config.gated)
         kept = {"layer_input", *REMAT[policy["remat"]], *policy["save"]} - {*policy["offload"]}
         for_token = 2 * config.layers * sum(widths.get(name, config.width) for name in kept)
+        for_token = max(for_token, 2 * config.vocabulary)  # The logits.
         state = _STATE_BYTES * weights / (mesh["fsdp"] * mesh["tensor"])
         return float(state + for_token * self.batch * self.length / pod.devices)
 
@@ -99,16 +101,22 @@ def search(
 ) -> list[Plan]:
     """The fastest policy that fits each mesh, fastest first. `families` gives each one's slices."""
     trials = [(pod, mesh) for pod in pods for mesh in work.meshes(pod)]
-    if pods and not trials:
+    asked = pods or [next(families(name)) for name in prices]
+    divided = [pod for pod in asked if any(work.meshes(pod))]
+    for pod in (pod for pod in pods if divided and pod not in divided):
+        say(f"leaving out {pod.name}: no mesh of it divides a batch of {work.batch}.")
+    if not divided:
         raise PodsimError(
-            f"No mesh of {', '.join(pod.name for pod in pods)} divides a batch of {work.batch}. "
-            f"Use a multiple of {pods[0].devices}."
+            f"No mesh of {', '.join(pod.name for pod in asked)} divides a batch of {work.batch}. "
+            f"Use a multiple of {asked[0].devices}."
         )
     if not pods:
         trials = [each for name in prices for each in _worth_trying(work, families(name))]
-        pods = [list(families(name))[-1] for name in prices]
+    pods = list(dict.fromkeys(pod for pod, _ in trials)) or divided
     trials = [(pod, mesh) for pod, mesh in trials if work.policies(pod, mesh)]
-    if found := list(filter(None, (work.best(*each, prices) for each in progress(trials)))):
+    if found := list(
+        filter(None, (work.best(*each, prices) for each in (progress(trials) if trials else ())))
+    ):
         return sorted(found, key=lambda each: each.seconds)
     raise _planning.nothing_fits(
         pods,

@@ -63,7 +63,9 @@ def loss(
     plain = functools.partial(_layer, config=config, mesh=mesh, split=split)
     layer = jax.checkpoint(plain, prevent_cse=False, policy=policy)
     table = split(weights["embedding"].astype(dtype), "tensor", "fsdp")
-    x = split(table[tokens[:, :-1]], BATCH, "tensor", None)  # [batch, position, width]
+    if mesh.shape["tensor"] > 1:  # With positions split too, XLA would gather the rows it finds.
+        table = split(table, None, None)
+    x = split(table[split(tokens[:, :-1], BATCH, "tensor")], BATCH, "tensor", None)
     x, _ = lax.scan(lambda x, each: (layer(x, each), None), x, weights["layers"])
     x = split(_normalize(x, weights["final_norm"]), BATCH, None, None)
     table = split(

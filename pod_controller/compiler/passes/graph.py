@@ -30,13 +30,22 @@ def remove_dead_ops(block: Block) -> Block:
 
 
 def fill_in_sources(block: Block) -> Block:
-    """Gives an op that XLA added with no source line that of an op which reads its result."""
+    """Gives an op that XLA added with no source line that of an op which reads its result.
+
+    A result that is only resharded has no reader, and takes the line of what made it.
+    """
     lines: dict[Value, str] = {}
     ops = []
     for op in reversed(block.ops):
         source = op.source or next((lines[x] for x in op.results if x in lines), "")
         lines |= dict.fromkeys(op.operands if source else (), source)
         ops.append(op if source == op.source else dataclasses.replace(op, source=source))
+    made: dict[Value, str] = {}
+    for at in reversed(range(len(ops))):
+        source = ops[at].source or next(filter(None, map(made.get, ops[at].operands)), "")
+        made |= dict.fromkeys(ops[at].results, source)
+        if source != ops[at].source:
+            ops[at] = dataclasses.replace(ops[at], source=source)
     return with_ops(block, reversed(ops))
 
 
