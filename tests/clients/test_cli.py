@@ -68,6 +68,7 @@ def test_a_script_runs_as_it_would_under_python(tmp_path):
     assert all(line.startswith("podsim:") for line in result.stderr.splitlines())
 
 
+@pytest.mark.slow
 def test_a_module_runs_and_is_told_if_it_ignores_the_pod(tmp_path):
     write_script(tmp_path, "import sys; print(sys.argv[1:])", "idle.py")
     result = podsim_command("run", "--slice", "v4:1x1x1", "-m", "idle", "-x", cwd=tmp_path)

@@ -57,6 +57,7 @@ def test_the_loss_has_the_gradient_of_cross_entropy(on_cpu):
     assert_close(ours, jax.value_and_grad(training.cross_entropy)(logits, labels))
 
 
+@pytest.mark.slow
 def test_it_trains_on_a_pod_as_on_one_cpu_device(pod, highest, monkeypatch):
     tokens = np.tile(np.arange(9, dtype=np.int32), (8, 1)) + np.arange(8, dtype=np.int32)[:, None]
 

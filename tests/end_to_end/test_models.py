@@ -114,6 +114,7 @@ def test_chips_with_two_devices(small_pod, highest):
     assert_trains_as_on_the_cpu(models.transformer, "2D")
 
 
+@pytest.mark.slow
 def test_bf16_training_follows_f32_and_repeats_bit_for_bit(pod):
     in_bf16 = functools.partial(models.transformer, jnp.bfloat16)
     first, second = (train_on_pod(in_bf16, "2D", steps=4) for _ in range(2))

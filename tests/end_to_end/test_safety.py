@@ -153,6 +153,7 @@ def loopback_namespace():
     return None
 
 
+@pytest.mark.slow
 def test_a_pod_contacts_nothing_beyond_loopback(tmp_path):
     namespace = loopback_namespace()
     require(namespace and shutil.which("strace"), "strace, ip and the right to make a namespace")

@@ -58,6 +58,7 @@ def test_all_reduce_without_wraparound_and_with_two_devices_a_chip(small_pod):
 
 
 @pytest.mark.parametrize(("name", "slices"), [("v4:2x2x3+wrap", 1), ("v5e:2x1", 3)])
+@pytest.mark.slow
 def test_all_reduce_in_3d_and_between_slices(name, slices):
     expected = parse_slice(name, slices)
     with podsim.launch(name, num_slices=slices).attach() as pod:

@@ -160,6 +160,7 @@ def test_rules_override_single_arrays(service, highest):
     assert_close(job.result()["params"], task.on_cpu()[0]["params"])
 
 
+@pytest.mark.slow
 def test_auto_takes_what_fits_when_dp_does_not(small_service):
     task = training.mlp((1024,) * 9, examples=16)
     with pytest.raises(podsim.PodsimError, match=r"does not fit.*data=8.*64\.00 MiB.*'auto'"):
