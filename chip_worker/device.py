@@ -1,5 +1,6 @@
 """One JAX device of a chip: a thread that runs programs and transfers, one at a time."""
 
+import functools
 import queue
 import threading
 import time
@@ -14,11 +15,15 @@ from chip_worker.executor import Executable, Run
 from chip_worker.network.collectives import Seat
 from chip_worker.network.exchange import Exchange
 from chip_worker.network.links import Router
+from chip_worker.network.mailbox import Label
 from chip_worker.scratchpad import Scratchpad
 from pod_proto import chip_pb2
+from pod_proto.program_pb2 import Callback
 
 Work = chip_pb2.Command.Execute | chip_pb2.Command.Transfer
-Done = Callable[[chip_pb2.Reply], None]
+Respond = Callable[[chip_pb2.Reply], None]
+
+_HOST = -1  # As the sender of a callback's answer.
 
 
 class Device:
@@ -31,20 +36,29 @@ class Device:
         self._scratchpad = Scratchpad(router.pod.chip.vmem_bytes)
         self._run: Run | None = None
         self._sites: list[str] = []
-        self._queue: queue.SimpleQueue[tuple[Work, Done]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Work, Respond]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"device {number}", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Work, done: Done) -> None:
-        self._queue.put((work, done))
+    def submit(self, work: Work, respond: Respond) -> None:
+        self._queue.put((work, respond))
+
+    def answer(self, run: int, callback: Callback) -> None:
+        data = callback.SerializeToString()
+        self.mailbox.deliver(Label(run, 0, 0, 0, _HOST, self.number), data, 0, len(data))
+
+    def _call_host(self, run: int, respond: Respond, call: Callback) -> Callback:
+        respond(chip_pb2.Reply(callback=call))
+        label = Label(run, 0, 0, 0, _HOST, self.number)
+        return Callback.FromString(bytes(self.mailbox.take(label)))
 
     def _serve(self) -> None:
         np.seterr(all="ignore")  # Overflow and NaN are values on a TPU, not events.
         while True:
             self._perform(*self._queue.get())
 
-    def _perform(self, work: Work, done: Done) -> None:
-        run = self._run = Run(work.run)
+    def _perform(self, work: Work, respond: Respond) -> None:
+        run = self._run = Run(work.run, functools.partial(self._call_host, work.run, respond))
         reply = chip_pb2.Reply()
         try:
             if isinstance(work, chip_pb2.Command.Execute):
@@ -56,7 +70,7 @@ class Device:
         self.mailbox.close(work.run)
         self._run = None
         reply.parts.update(run.parts)
-        done(reply)
+        respond(reply)
 
     def _execute(self, work: chip_pb2.Command.Execute, run: Run) -> None:
         if work.devices:
@@ -90,7 +104,9 @@ class Device:
         run, sites, label = self._run, self._sites, self.mailbox.awaited
         if run:
             status.run, status.spins, status.loop_source = run.number, run.spins, run.loop_source
-        if run and label and label.run == run.number and label.site < len(sites):
+        if label and label.sender == _HOST:
+            status.is_in_callback = True
+        elif run and label and label.run == run.number and label.site < len(sites):
             status.wait.sender = label.sender
             status.wait.site = label.site
             status.wait.occurrence = label.occurrence

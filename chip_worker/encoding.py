@@ -20,6 +20,15 @@ def decode_type(message: program_pb2.ArrayType) -> Value:
     return Value(dtypes.BY_NAME[message.dtype].dtype, tuple(message.shape))
 
 
+def encode_tensor(array: dtypes.Array) -> program_pb2.Tensor:
+    return program_pb2.Tensor(type=encode_type(array), data=array.tobytes())
+
+
+def decode_tensor(message: program_pb2.Tensor) -> dtypes.Array:
+    value = decode_type(message.type)
+    return dtypes.from_bytes(message.data, value.dtype, value.shape)
+
+
 def encode(main: Block) -> bytes:
     numbers: dict[Value, int] = defaultdict(itertools.count().__next__)
 
@@ -70,8 +79,7 @@ def decode(data: bytes) -> Block:
 
 def _fill_attribute(message: program_pb2.Attribute, attribute: Any) -> None:
     if isinstance(attribute, np.ndarray):
-        message.tensor.type.CopyFrom(encode_type(attribute))
-        message.tensor.data = attribute.tobytes()
+        message.tensor.CopyFrom(encode_tensor(attribute))
     elif isinstance(attribute, str):
         message.text = attribute
     elif not isinstance(attribute, tuple):
@@ -86,8 +94,7 @@ def _fill_attribute(message: program_pb2.Attribute, attribute: Any) -> None:
 def _read_attribute(message: program_pb2.Attribute) -> Any:
     match message.WhichOneof("value"):
         case "tensor":
-            tensor = decode_type(message.tensor.type)
-            return dtypes.from_bytes(message.tensor.data, tensor.dtype, tensor.shape)
+            return decode_tensor(message.tensor)
         case "integers":
             return tuple(message.integers.values)
         case "texts":

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from chip_worker import ops
+from chip_worker import encoding, ops
 from chip_worker.dtypes import Array
-from chip_worker.errors import PodError, used_at
+from chip_worker.errors import Code, PodError, used_at
 from chip_worker.kernel import Kernel
 from chip_worker.network import collectives
 from chip_worker.network.exchange import Exchange
@@ -19,6 +19,7 @@ from chip_worker.ops import mxu
 from chip_worker.ops.elementwise import Function
 from chip_worker.program import Block, Op, Value
 from chip_worker.scratchpad import Scratchpad
+from pod_proto.program_pb2 import Callback
 
 # A result this small that needs no argument is computed once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
@@ -35,6 +36,7 @@ class Run:
     """One execution on one device. The controller reads it to learn why a run is late."""
 
     number: int
+    call_host: Callable[[Callback], Callback]
     occurrences: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     # How often each region whose frequency depends on data has run, by its part's number.
     parts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
@@ -51,7 +53,7 @@ class Executable:
         self._router = router
         self._scratchpad = scratchpad
         self._mailbox = router.mailboxes[seat.device]
-        self._run = Run(0)
+        self._run: Run
         self._main = self._prepare_block(main)
 
     def __call__(self, run: Run, arguments: list[Array]) -> list[Array]:
@@ -141,6 +143,17 @@ class Executable:
     def _partition_id(self, op: Op) -> Function:
         return lambda: np.array(self._seat.partition, op.result.dtype)
 
+    def _callback(self, op: Op) -> Function:
+        def callback(*operands: Array) -> list[Array]:
+            arrays = map(encoding.encode_tensor, map(np.asarray, operands))
+            answer = self._run.call_host(Callback(function=op["function"], arrays=arrays))
+            if answer.HasField("failure"):
+                message = f"The host callback{used_at(op.source)} failed: {answer.failure.message}"
+                raise PodError(Code.INTERNAL, message)
+            return list(map(encoding.decode_tensor, answer.arrays))
+
+        return callback
+
     def _case(self, op: Op) -> Function:
         branches = self._prepare_regions(op)
 
@@ -177,6 +190,7 @@ class Executable:
 
 # Ops that need more of the device than their operands.
 DEVICE_RULES: dict[str, Callable[[Executable, Op], Function]] = {
+    "callback": Executable._callback,
     "case": Executable._case,
     "fusion": Executable._fusion,
     "matmul_fusion": Executable._matmul_fusion,
@@ -196,7 +210,7 @@ def _can_fold(op: Op) -> bool:
     if (
         len(op.results) != 1
         or op.name in collectives.RULES
-        or op.name in ("case", "matmul_fusion", "while")
+        or op.name in ("callback", "case", "matmul_fusion", "while")
     ):
         return False
     return op.name in ("constant", "broadcast_in_dim", "iota") or _are_small(op.results)

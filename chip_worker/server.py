@@ -89,6 +89,9 @@ class _Control(chip_pb2_grpc.ChipServicer):
                 self._start(command.id, command.transfer, outbox)
             case "abort":
                 self._devices[command.abort.device].mailbox.close(command.abort.run)
+            case "answer":
+                answer = command.answer
+                self._devices[answer.device].answer(answer.run, answer.callback)
             case "probe":
                 outbox.put([Reply(id=command.id, status=self._status())])
             case "halt":
@@ -118,11 +121,11 @@ class _Control(chip_pb2_grpc.ChipServicer):
         return write.offset + len(data) == len(target)
 
     def _start(self, command_id: int, work: Work, outbox: Outbox) -> None:
-        def done(reply: Reply) -> None:
+        def respond(reply: Reply) -> None:
             reply.id = command_id
             outbox.put([reply])
 
-        self._devices[work.device].submit(work, done)
+        self._devices[work.device].submit(work, respond)
 
     def _status(self) -> chip_pb2.ChipStatus:
         return chip_pb2.ChipStatus(

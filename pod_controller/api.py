@@ -23,6 +23,7 @@ from pod_controller.runtime.runtime import Runtime
 from pod_proto import channels, compiler_pb2, pod_pb2, pod_pb2_grpc
 from pod_proto.job_pb2 import JobStatus
 from pod_proto.pod_pb2 import Empty, JobName
+from pod_proto.program_pb2 import Callback
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -100,6 +101,14 @@ class EstimatingService(pod_pb2_grpc.PodServicer):
             executable = await self._runtime.load(request)
             estimate = report.alone(executable, Slice.from_json(request.slice))
             return pod_pb2.Report(json=json.dumps(estimate.to_dict()), trace=estimate.to_trace())
+
+    async def ServeCallbacks(
+        self, request_iterator: AsyncIterator[Callback], context: Context
+    ) -> AsyncIterator[Callback]:
+        async with self._answering(context):
+            callbacks = self._backend.callbacks((await anext(request_iterator)).client)
+            async for call in callbacks.serve(request_iterator):
+                yield call
 
     async def Plan(self, request: pod_pb2.PlanRequest, context: Context) -> pod_pb2.Report:
         async with self._answering(context):

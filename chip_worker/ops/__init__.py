@@ -4,7 +4,7 @@ Elementwise ops have their own table, `elementwise.RULES`, because they run only
 and regions. Control flow is in the executor, and collectives are in `network`.
 """
 
-from chip_worker.ops import indexing, movement, mxu, reductions, sorting
+from chip_worker.ops import indexing, movement, mxu, numerical, reductions, sorting
 from chip_worker.ops.regions import Rule
 
 # These functions take and return arrays in their stored types: one array, or a list of several.
@@ -14,5 +14,6 @@ RULES: dict[str, Rule] = {
     **indexing.RULES,
     **reductions.RULES,
     **sorting.RULES,
+    **numerical.RULES,
     **mxu.RULES,
 }

@@ -168,7 +168,7 @@ def _reduce_precision(op: Op) -> Function:
     return reduce
 
 
-def _complex(real: Array, imaginary: Array) -> Array:
+def complex_of(real: Array, imaginary: Array) -> Array:
     # Not real + 1j * imaginary, which turns an infinite part into NaNs.
     shape = np.broadcast_shapes(real.shape, imaginary.shape)
     result = np.empty(shape, np.result_type(real, np.complex64))
@@ -197,7 +197,7 @@ RULES: dict[str, Callable[[Op], Function]] = {
     "ceil": _always(np.ceil),
     "clamp": _always(lambda low, x, high: np.minimum(np.maximum(x, low), high)),
     "compare": _compare,
-    "complex": _always(_complex),
+    "complex": _always(complex_of),
     "convert": _convert,
     "cosh": _always(np.cosh),
     "cosine": _always(np.cos),

@@ -4,7 +4,10 @@ The MXU multiplies bf16 and accumulates in f32. A product of two bf16 numbers is
 rounding the inputs and calling f32 BLAS does the same, up to the order of the additions.
 """
 
+import dataclasses
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +15,15 @@ from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.ops import elementwise, regions
 from chip_worker.ops.reductions import Windows
-from chip_worker.program import Op, Shape
+from chip_worker.program import Op, Shape, Value
 
 # A convolution copies its input once for each element of the window, this much at a time.
 _PATCH_BYTES = 64 << 20
+
+# BLAS fuses each multiply with its add on some processors, which moves the last bits. A product so
+# small that BLAS gains nothing is summed in order instead, as StableHLO's interpreter does it.
+_FEW_PRODUCTS = 4096
+_SHORT_SUM = 8
 
 
 def _terms(x: Array, precision: str) -> list[Array]:
@@ -72,6 +80,22 @@ def _for_blas(x: Array) -> Array:
     return np.ascontiguousarray(x)
 
 
+def _matmul(left: Array, right: Array) -> Array:
+    depth = left.shape[-1]
+    if not 0 < left.size * right.shape[-1] <= _FEW_PRODUCTS or depth > _SHORT_SUM:
+        return np.matmul(_for_blas(left), _for_blas(right))
+    terms = (_multiply(left[..., at, None], right[..., at, None, :]) for at in range(depth))
+    return functools.reduce(np.add, terms)
+
+
+def _multiply(x: Array, y: Array) -> Any:
+    if x.dtype.kind != "c":
+        return x * y
+    return elementwise.complex_of(
+        x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real
+    )
+
+
 def dot_axes(op: Op, side: str) -> tuple[Shape, Shape, Shape]:
     """The batch, free and contracted axes of the operand `lhs` or `rhs`."""
     batch, contracted = op[f"{side}_batching_dimensions"], op[f"{side}_contracting_dimensions"]
@@ -86,7 +110,7 @@ def dot_sizes(op: Op) -> tuple[int, int, int, int]:
     return batch, rows, depth, math.prod(rhs.shape[axis] for axis in dot_axes(op, "rhs")[1])
 
 
-def _dot_general(op: Op) -> elementwise.Function:
+def _dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
     left_batch, left_free, left_contracted = dot_axes(op, "lhs")
     right_batch, right_free, right_contracted = dot_axes(op, "rhs")
     left_order = left_batch + left_free + left_contracted
@@ -94,19 +118,70 @@ def _dot_general(op: Op) -> elementwise.Function:
     _, rows, depth, columns = dot_sizes(op)
     batch = op.result.shape[: len(left_batch)]
     # A product with a vector runs on the vector unit, in full f32 (jax-ml/jax issue 16349).
-    precisions = ("HIGHEST", "HIGHEST") if 1 in (rows, columns) else _precisions(op)
+    precisions = ("HIGHEST", "HIGHEST") if 1 in (rows, columns) and not on_mxu else _precisions(op)
 
     def dot_general(lhs: Array, rhs: Array) -> Array:
         products = [
-            np.matmul(
-                _for_blas(left.transpose(left_order).reshape(*batch, rows, depth)),
-                _for_blas(right.transpose(right_order).reshape(*batch, depth, columns)),
+            _matmul(
+                left.transpose(left_order).reshape(*batch, rows, depth),
+                right.transpose(right_order).reshape(*batch, depth, columns),
             )
             for left, right in _passes(op, lhs, rhs, precisions)
         ]
         return _total(products, op).reshape(op.result.shape)
 
     return dot_general
+
+
+def ragged_group(op: Op, length: int) -> Op:
+    """The plain dot that a `ragged_dot` makes for a group of `length` rows or columns."""
+    (axis,), group_axes = op["lhs_ragged_dimensions"], op["rhs_group_dimensions"]
+    lhs, rhs = (list(value.shape) for value in op.operands[:2])
+    lhs[axis] = length
+    for kind in ("batching", "contracting"):
+        if axis in op[f"lhs_{kind}_dimensions"]:
+            rhs[op[f"rhs_{kind}_dimensions"][op[f"lhs_{kind}_dimensions"].index(axis)]] = length
+    for group_axis in group_axes:
+        rhs[group_axis] = 1
+    operands = Value(op.operands[0].dtype, tuple(lhs)), Value(op.operands[1].dtype, tuple(rhs))
+    dot = Op("dot_general", operands, op.results, op.attributes)
+    (batch, rows, _), (_, columns, _) = dot_axes(dot, "lhs"), dot_axes(dot, "rhs")
+    shape = [lhs[at] for at in batch + rows] + [rhs[at] for at in columns if at not in group_axes]
+    return dataclasses.replace(dot, results=(Value(op.result.dtype, tuple(shape)),))
+
+
+def _ragged_dot(op: Op) -> elementwise.Function:
+    """Groups cut the left side's rows, with a matrix for each, or else the contracted axis."""
+    (axis,), group_axes = op["lhs_ragged_dimensions"], op["rhs_group_dimensions"]
+    batch, rows, contracted = dot_axes(op, "lhs")
+    if axis in batch:
+        whole = _dot_general(ragged_group(op, op.operands[0].shape[axis]))
+        return lambda lhs, rhs, sizes: whole(lhs, rhs)
+    # Sizes may differ along the batch, and along the axes of the same kind before the ragged one.
+    alike = rows if axis in rows else contracted
+    outer = batch + alike[: alike.index(axis)]
+
+    def ragged_dot(lhs: Array, rhs: Array, sizes: Array) -> Array:
+        result = np.zeros(op.result.shape, dtypes.compute_dtype(op.result.dtype))
+        ends = np.minimum(np.cumsum(np.maximum(sizes, 0), -1), lhs.shape[axis])
+        starts = np.concatenate([np.zeros_like(ends[..., :1]), ends[..., :-1]], -1)
+        for group in range(sizes.shape[-1] if lhs.size else 0):
+            start, end = starts[..., group, None], ends[..., group, None]
+            span = np.arange(start.min(), end.max())
+            left = lhs.take(span, axis)
+            if sizes.ndim > 1:
+                left_out = (span < start) | (span >= end)
+                np.moveaxis(left, (*outer, axis), range(len(outer) + 1))[left_out] = 0
+            dot = _dot_general(ragged_group(op, len(span)), on_mxu=True)
+            if axis in rows:
+                target: Any = (*[slice(None)] * len(outer), span)
+                result[target] += dot(left, rhs.take([group], group_axes[0]))
+            else:
+                along = op["rhs_contracting_dimensions"][contracted.index(axis)]
+                result[group] = dot(left, rhs.take(span, along))
+        return dtypes.narrow(result, op.result.dtype)
+
+    return ragged_dot
 
 
 def _convolution(op: Op) -> elementwise.Function:
@@ -142,7 +217,7 @@ def _convolution(op: Op) -> elementwise.Function:
         weights = kernel.reshape(groups, outputs // groups, depth).swapaxes(1, 2)
         step = max(1, _PATCH_BYTES * batch // patches.nbytes)
         products = [
-            _for_blas(patches[:, at : at + step].reshape(groups, -1, depth)) @ _for_blas(weights)
+            _matmul(patches[:, at : at + step].reshape(groups, -1, depth), weights)
             for at in range(0, batch, step)
         ]
         merged = np.concatenate(products, 1).swapaxes(0, 1).reshape(batch, *positions, outputs)
@@ -156,4 +231,8 @@ def _convolution(op: Op) -> elementwise.Function:
     return convolution
 
 
-RULES: dict[str, regions.Rule] = {"convolution": _convolution, "dot_general": _dot_general}
+RULES: dict[str, regions.Rule] = {
+    "convolution": _convolution,
+    "dot_general": _dot_general,
+    "ragged_dot": _ragged_dot,
+}

@@ -51,17 +51,33 @@ def _merge_exchange(order: Array, precedes: Precedes) -> None:
             order[..., low + distance] = np.where(keep, right, left)
 
 
+def _best(op: Op, x: Array, axis: int) -> Array:
+    """The positions along `axis` of as many of the best elements as the op's result holds."""
+    keys = dtypes.widen(x)
+    if keys.dtype.kind == "f":
+        keys = elementwise.total_order(keys)
+    # Inverting the bits reverses the order, and unlike negating cannot overflow.
+    order = np.argsort(~keys if op.get("largest", True) else keys, axis, kind="stable")
+    return order.take(np.arange(op.results[0].shape[axis]), axis)
+
+
 def _top_k(op: Op) -> elementwise.Function:
     def top_k(x: Array) -> list[Array]:
-        keys = dtypes.widen(x)
-        if keys.dtype.kind == "f":
-            keys = elementwise.total_order(keys)
-        # Inverting the bits reverses the order, and unlike negating cannot overflow.
-        ranking = ~keys if op.get("largest", True) else keys
-        order = np.argsort(ranking, kind="stable")[..., : op["k"]]
+        order = _best(op, x, -1)
         return [np.take_along_axis(x, order, -1), order.astype(op.results[1].dtype)]
 
     return top_k
 
 
-RULES: dict[str, regions.Rule] = {"sort": _sort, "topk": _top_k}
+def _partial_reduce(op: Op) -> elementwise.Function:
+    """A TPU keeps the best of each bin. How it forms bins is not published, so this is exact."""
+    axis = op["dimension"]
+
+    def partial_reduce(x: Array, indices: Array, *initial: Array) -> list[Array]:
+        order = _best(op, x, axis)
+        return [np.take_along_axis(each, order, axis) for each in (x, indices)]
+
+    return partial_reduce
+
+
+RULES: dict[str, regions.Rule] = {"partial_reduce": _partial_reduce, "sort": _sort, "topk": _top_k}

@@ -1,5 +1,6 @@
 """Makes a pod JAX's `tpu` backend, and undoes that."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ import jax
 from jax.extend import backend
 
 from podsim import _environment, _folders, _jax_patches, _plugin
+from podsim._callbacks import Callbacks
 from podsim._client import Client
 from podsim._errors import PodsimError
 
@@ -22,6 +24,7 @@ class _Attachment:
 
 
 _attached: _Attachment | None = None
+_callbacks: dict[Client, list[Callbacks]] = collections.defaultdict(list)  # One for each session.
 
 
 def register_unless_attached(address: str) -> None:
@@ -48,6 +51,8 @@ def attach(client: Client) -> None:
 @contextlib.contextmanager
 def detached(client: Client) -> Iterator[None]:
     """For the time in which a pod ends. JAX may still hold arrays on it, attached or not."""
+    for callbacks in _callbacks.pop(client, ()):
+        callbacks.stop()
     with _jax_patches.disconnecting():
         if _attached and _attached.client is client:
             _detach(_attached)
@@ -67,11 +72,13 @@ def _register(find_client: Callable[[], Client]) -> None:
     def connect() -> Any:
         client = find_client()
         client.memory(0)  # It fails at once on a wrong token, where JAX would keep retrying.
-        _jax_patches.install(client)
+        _callbacks[client].append(callbacks := Callbacks(client))
+        _jax_patches.install(client, callbacks.start)
         options = backend.ifrt_proxy.ClientConnectionOptions()
         options.connection_timeout_in_seconds = _CONNECT_SECONDS
         options.initialization_data = {
             "token": client.token.encode(),
+            "client": callbacks.name.encode(),
             "job": _plugin.job_at(client.address).encode(),
         }
         return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)

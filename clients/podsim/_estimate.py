@@ -3,7 +3,6 @@
 import atexit
 import math
 import os
-import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +14,9 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from chip_worker.hardware import Slice, parse_slice
 from pod_proto.compiler_pb2 import CompileRequest, MeshAxis
 from pod_proto.settings import Settings
+from podsim import _jax_patches
 from podsim._client import Client
 from podsim._controller import Controller
-from podsim._errors import PodsimError
 from podsim._report import Report
 
 _starting = threading.Lock()
@@ -64,16 +63,8 @@ def request_on_mesh(
 def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, dict[str, int]]:
     """The program for a TPU, and the sizes of its mesh's axes."""
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
-    traced = jitted.trace(*arguments)
-    try:
-        module = traced.lower(lowering_platforms=("tpu",)).compiler_ir()
-    except ValueError:
-        if not re.search(r"\b(debug_print|\w+_callback)\[", str(traced.jaxpr)):
-            raise
-        raise PodsimError(
-            "The function has a host callback, such as jax.debug.print, which cannot reach this "
-            "process from here. Return the value instead, in a job as a metric."
-        ) from None
+    with _jax_patches.lowering_callbacks():
+        module = jitted.trace(*arguments).lower(lowering_platforms=("tpu",)).compiler_ir()
     partitions = module.operation.attributes["mhlo.num_partitions"].value
     mesh = {"devices": partitions}
     for op in (op for op in module.body.operations if op.operation.name == "sdy.mesh"):

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax._src import config, pjit
+from jax._src import callback, config, dispatch, pjit
 from jax._src.interpreters import pxla
+from jax.extend import backend
 from jaxlib import utils, xla_client
 
 from podsim import _plugin
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from podsim._client import Client
 
 _FATAL = 3
+
+CALLBACK_TARGET = b"xla_ffi_python_cpu_callback"
+
+# Programs name these by index. None is dropped, since a run can outlive its jitted function.
+host_functions: list[Callable[..., Sequence[Any]]] = []
 
 _originals: dict[tuple[Any, str], Any] = {}
 
@@ -31,8 +37,9 @@ def skip_distributed_start() -> None:
     _patch(jax.distributed, "initialize", initialize)
 
 
-def install(client: "Client") -> None:
+def install(client: "Client", on_callback: Callable[[], None]) -> None:
     skip_distributed_start()
+    _patch(callback, "emit_python_callback", functools.partial(_as_custom_call, on_callback))
     _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
     _patch(xla_client, "batched_device_put", _copying_host_arrays)
     _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
@@ -54,7 +61,37 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+@contextlib.contextmanager
+def lowering_callbacks() -> Iterator[None]:
+    """For programs that are lowered while no pod may be attached."""
+    before = callback.emit_python_callback
+    callback.emit_python_callback = _as_custom_call(lambda: None, before)
+    try:
+        yield
+    finally:
+        callback.emit_python_callback = before
+
+
+def _as_custom_call(
+    on_callback: Callable[[], None], original: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The proxy client cannot answer a TPU's sends and receives. On the CPU a callback is one call
+    that names its function by an index, which a chip can pass back to `_callbacks`.
+    """
+
+    def emit(context: Any, *arguments: Any, **options: Any) -> Any:
+        module = context.module_context
+        if tuple(module.platforms) == ("tpu",) and not options.get("partitioned"):
+            on_callback()
+            cpu = backend.get_backend("cpu")
+            module = module.replace(platforms=("cpu",), backend=cpu, host_callbacks=host_functions)
+        return original(context.replace(module_context=module), *arguments, **options)
+
+    return emit
+
+
 def remove() -> None:
+    dispatch.runtime_tokens.clear()  # JAX would wait at exit for effects on a pod that has gone.
     while _originals:
         (owner, name), original = _originals.popitem()
         setattr(owner, name, original)

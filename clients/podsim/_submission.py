@@ -132,6 +132,11 @@ class Request:
         types = [leaf.type for leaf in self.state.values()] + batch
         with _jax_patches.embedding_constants():
             self._module, _ = _estimate.lower(jax.jit(flat, keep_unused=True), types)
+        if _jax_patches.CALLBACK_TARGET in self._module:
+            raise PodsimError(
+                "The step has a host callback, such as jax.debug.print, and a job outlives the "
+                "process that would run it. Return the value as a metric instead."
+            )
 
     def _same_state(self, before: dict[str, str], state: Any) -> list[Any]:
         leaves, structure = _trees.flatten(state, "state")

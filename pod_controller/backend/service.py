@@ -11,6 +11,7 @@ import grpc
 
 from chip_worker.errors import Code, PodError
 from pod_controller.backend import messages
+from pod_controller.backend.callbacks import Callbacks
 from pod_controller.backend.session import Session
 from pod_controller.runtime.runtime import Runtime
 from pod_proto import channels, ifrt_pb2, ifrt_pb2_grpc
@@ -37,6 +38,12 @@ class BackendService(ifrt_pb2_grpc.GrpcIfrtServiceServicer):
         self._token = token
         self._tenants = {"": _Tenant(runtime, warn)}
         self._sessions: dict[int, Session] = {}
+        self._callbacks: dict[str, Callbacks] = {}  # By the name that the client gave.
+
+    def callbacks(self, client: str) -> Callbacks:
+        if client not in self._callbacks:
+            raise PodError(Code.NOT_FOUND, "This client has no live session.")
+        return self._callbacks[client]
 
     @contextlib.contextmanager
     def admitting(self, job: str, runtime: Runtime, warn: Callable[[str], None]) -> Iterator[None]:
@@ -77,6 +84,8 @@ class BackendService(ifrt_pb2_grpc.GrpcIfrtServiceServicer):
         responses: asyncio.Queue[ifrt_pb2.Response | None] = asyncio.Queue()
         session = Session(tenant.runtime, tenant.warn, responses.put_nowait)
         self._sessions[session.id] = session
+        client = header.attributes.entries["client"].text.decode(errors="replace")
+        self._callbacks[client] = session.callbacks
         self.sessions_opened += 1
 
         async def listen() -> None:
@@ -90,6 +99,7 @@ class BackendService(ifrt_pb2_grpc.GrpcIfrtServiceServicer):
             listener.cancel()
             tenant.endings.discard(end)
             if self._sessions.pop(session.id, None):
+                self._callbacks.pop(client, None)
                 session.close()
 
         listener = asyncio.create_task(listen())

@@ -14,6 +14,7 @@ from typing import Any
 from chip_worker import encoding, hbm
 from chip_worker.errors import Code, PodError
 from pod_controller.backend import messages
+from pod_controller.backend.callbacks import Callbacks
 from pod_controller.backend.host_buffers import HostBuffers
 from pod_controller.runtime import shards
 from pod_controller.runtime.runtime import Runtime
@@ -34,6 +35,7 @@ class Session:
     ) -> None:
         self.id = secrets.randbits(64)
         self.buffers = HostBuffers(runtime.engine)
+        self.callbacks = Callbacks()
         self._runtime = runtime
         self._warn = warn
         self._respond = respond
@@ -50,6 +52,7 @@ class Session:
         self._drop(list(self._arrays))
         self._executables.clear()
         self.buffers.close()
+        self.callbacks.close()
 
     def handle(self, request: Request) -> None:
         """Calls the method named for the request, which returns a reply, None, or an awaitable."""
@@ -233,8 +236,9 @@ class Session:
 
     async def _on_compile(self, request: Request.Compile) -> Response.Compile:
         executable = await self._runtime.load(messages.compile_request(request, self._runtime.pod))
-        if request.host_callbacks:  # The client cannot run them, whatever the server does.
-            raise PodError(Code.UNIMPLEMENTED, "podsim does not support host callbacks.")
+        if request.host_callbacks:  # JAX's proxy client cannot run them.
+            message = "Host callbacks need podsim's JAX plugin. Use `podsim run` or `attach()`."
+            raise PodError(Code.UNIMPLEMENTED, message)
         for warning in executable.compiled.warnings:
             self._warn(warning)
         has_matmul = any(part.flops for part in executable.compiled.parts)
@@ -262,7 +266,9 @@ class Session:
         executable = self._executables[request.executable]
         arguments = [self._array(handle) for handle in request.arguments]
         kept = request.options.kept_arguments
-        results, outcome = self._runtime.execute(self, executable, arguments, kept)
+        results, outcome = self._runtime.execute(
+            self, executable, arguments, kept, self.callbacks.call
+        )
         handles = list(request.results) or [next(self._handles) for _ in results]
         for handle, result in zip(handles, results, strict=True):
             self._keep(handle, result)

@@ -17,10 +17,11 @@ from chip_worker.hardware import Slice
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler import findings, memory, meshes, passes
 from pod_controller.compiler import placement as places
+from pod_controller.compiler.cost import mosaic
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.schedule import Schedule
 from pod_controller.compiler.frontend import attributes, importer, offload, partition, sources
-from pod_controller.compiler.passes import graph
+from pod_controller.compiler.passes import graph, masks
 from pod_controller.compiler.placement import Placement
 from pod_proto import compiler_pb2
 from pod_proto.compiler_pb2 import Port
@@ -38,6 +39,12 @@ class Plan:
 
 def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compiled:
     compiled, imported = read_program(request)
+    if kernel := next((op for op in imported.walk() if op.name == "mosaic"), None):
+        compiled.cannot_run.CopyFrom(_needs_tpu(kernel).to_proto())
+        imported = masks.count_blocks(imported, {})
+        caveats = dict.fromkeys(mosaic.caveat(op) for op in imported.walk() if op.name == "mosaic")
+        for listed in (compiled.assumptions, compiled.warnings):
+            listed.extend(filter(None, caveats))
     pod, devices = Slice.from_json(request.slice), np.array(compiled.devices)
     # A TPU's compiler knows nothing of faults, so they change the time and never the plan.
     network = Network(pod.repaired(), devices)
@@ -54,6 +61,14 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
     )
     compiled.findings.extend(findings.examine(compiled, imported, schedule, pod))
     return compiled
+
+
+def _needs_tpu(kernel: Op) -> PodError:
+    return PodError(
+        Code.UNIMPLEMENTED,
+        f"The Pallas kernel{used_at(kernel.source)} is compiled for a real TPU, and podsim cannot "
+        "run it. Pass interpret=True to pallas_call, or use `podsim estimate` to cost it.",
+    )
 
 
 def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Compiled, Block]:

@@ -14,6 +14,8 @@ from chip_worker.program import Block, Op, Value
 
 HOST_TRANSFERS = ("to_device", "to_host")
 
+_READING_HBM = ("callback", "case", "dynamic_update_slice", "mosaic", "while")
+
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
@@ -52,7 +54,7 @@ def _must_be_stored(block: Block) -> set[Value]:
     """Values that some op needs in memory as they are, and cannot read through a view."""
     stored = set(block.results)
     for op in reversed(block.ops):
-        takes_buffers = op.name in (*collectives.RULES, "case", "optimization_barrier")
+        takes_buffers = op.name in (*collectives.RULES, "case", "mosaic", "optimization_barrier")
         if takes_buffers or (op.name == "reshape" and op.result in stored):
             stored.update(op.operands)
         # A loop fills buffers of its own from its other operands.
@@ -151,7 +153,7 @@ def _choose(
         touched = [buffer_of[value] for value in op.operands + op.results]
         for buffer in touched:
             spans.setdefault(buffer, [at, at])[1] = at
-        if is_transfer(op, placement) or op.name in ("case", "dynamic_update_slice", "while"):
+        if is_transfer(op, placement) or op.name in _READING_HBM:
             in_hbm.update(touched)
         if op.name == "matmul_fusion":
             for value, buffer, is_fed in zip(op.operands, touched, op["feeds_mxu"], strict=False):

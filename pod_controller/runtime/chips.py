@@ -21,6 +21,7 @@ from pod_controller.runtime.run import Run
 from pod_controller.runtime.shards import Outcome, Shard, first_failure
 from pod_controller.runtime.watchdog import Watchdog
 from pod_proto.chip_pb2 import ChipStatus, Command, Reply
+from pod_proto.program_pb2 import Callback
 
 _TICK_SECONDS = 0.5
 
@@ -142,7 +143,14 @@ class Chips(Engine):
             executable.loaded_on.update(homes.values())  # Only now is that known for sure.
             execution.on_counts([reply.parts for reply in replies])
 
+        async def relay(number: int, device: int, call: Callback) -> None:
+            answer = await execution.call_host(call)
+            homes[device].tell(
+                Command(answer=Command.Answer(run=number, device=device, callback=answer))
+            )
+
         run = self._new_run(owner, devices, execution.outcome)
+        run.on_callback = lambda *call: self.spawn(relay(*call))
         run.on_success = succeeded
         inputs = [shard for argument in execution.arguments for shard in argument]
         size = executable.compiled.memory.host_bytes * len(devices)

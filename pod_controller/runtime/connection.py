@@ -12,6 +12,7 @@ from chip_worker.errors import Code, PodError
 from pod_controller.runtime.shards import Home
 from pod_proto import channels, chip_pb2_grpc
 from pod_proto.chip_pb2 import Command, Reply
+from pod_proto.program_pb2 import Callback
 
 # gRPC answers pings outside Python, so a chip deep in a long op still answers. A frozen one cannot.
 _SILENCE_SECONDS = 5
@@ -24,7 +25,7 @@ _OPTIONS = (
 
 
 class ChipConnection(Home):
-    """Every command gets one reply, which carries a failure if the chip is lost first.
+    """Every command gets one last reply, which carries a failure if the chip is lost first.
 
     Commands wait until it is opened, so a chip takes work while it is still being started.
     """
@@ -37,6 +38,7 @@ class ChipConnection(Home):
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._pieces: dict[int, list[bytes]] = {}
+        self._on_callback: dict[int, Callable[[Callback], None]] = {}
         self._outbox: asyncio.Queue[Iterable[Command]] = asyncio.Queue()
 
     def open(self, address: str, token: str) -> None:
@@ -48,8 +50,14 @@ class ChipConnection(Home):
         if not self.loss:
             self._outbox.put_nowait([command])
 
-    def ask(self, command: Command) -> asyncio.Future[Reply]:
-        command.id, reply = self._expect()
+    def ask(
+        self, command: Command, on_callback: Callable[[Callback], None] | None = None
+    ) -> asyncio.Future[Reply]:
+        number, reply = self._expect()
+        command.id = number
+        if on_callback:
+            self._on_callback[number] = on_callback
+            reply.add_done_callback(lambda _: self._on_callback.pop(number))
         self.tell(command)
         return reply
 
@@ -106,6 +114,8 @@ class ChipConnection(Home):
             async for reply in control(self._commands(), metadata=channels.credentials(token)):
                 if reply.more:
                     self._pieces.get(reply.id, []).append(reply.data)
+                elif reply.HasField("callback"):
+                    self._on_callback[reply.id](reply.callback)
                 elif (waiting := self._waiting.pop(reply.id, None)) and not waiting.done():
                     waiting.set_result(reply)
         except grpc.aio.AioRpcError as error:

@@ -6,11 +6,20 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from chip_worker.dtypes import Array
+from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from pod_controller.runtime import host
 from pod_controller.runtime.shards import Executable, Home, Outcome, Shard
 from pod_proto import channels
 from pod_proto.chip_pb2 import ChipStatus
+from pod_proto.program_pb2 import Callback
+
+CallHost = Callable[[Callback], Awaitable[Callback]]
+
+
+async def no_host(call: Callback) -> Callback:
+    error = PodError(Code.FAILED_PRECONDITION, "A job outlives its client, and cannot call it.")
+    return Callback(failure=error.to_proto())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Execution:
     outcome: Outcome
     # Is told how often each device ran the program's data-dependent parts.
     on_counts: Callable[[Sequence[Mapping[int, int]]], None]
+    call_host: CallHost
 
 
 class Engine:

@@ -1,12 +1,14 @@
 """One piece of work that several devices do together."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from chip_worker.errors import PodError
 from pod_controller.runtime.connection import ChipConnection
 from pod_controller.runtime.shards import Outcome
 from pod_proto.chip_pb2 import Command, Reply
+from pod_proto.program_pb2 import Callback
 
 
 class Run:
@@ -19,6 +21,7 @@ class Run:
         self.outcome = outcome  # Known at the first failure,
         self.finished = Outcome()  # though other devices may take longer to stop.
         self.on_success: Callable[[Sequence[Reply]], None] = lambda replies: None
+        self.on_callback: Callable[[int, int, Callback], None] = lambda run, device, call: None
         self.chips = chips
 
     @property
@@ -27,7 +30,10 @@ class Run:
 
     async def perform(self, number: int, commands: Mapping[int, Command]) -> None:
         self.number = number
-        replies = [self.chips[device].ask(command) for device, command in commands.items()]
+        replies = [
+            self.chips[device].ask(command, functools.partial(self.on_callback, number, device))
+            for device, command in commands.items()
+        ]
         for reply in replies:
             reply.add_done_callback(self._check)
         for reply in replies:

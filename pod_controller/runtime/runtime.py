@@ -16,7 +16,7 @@ from pod_controller.compiler.process import Compiler
 from pod_controller.monitoring.meter import Meter
 from pod_controller.report import ProgramRecord, Recorder
 from pod_controller.runtime import shards
-from pod_controller.runtime.engine import Engine, Execution
+from pod_controller.runtime.engine import CallHost, Engine, Execution, no_host
 from pod_controller.runtime.shards import Executable, Outcome, Shard
 from pod_controller.runtime.steps import StepLimit
 from pod_proto.compiler_pb2 import CompileRequest
@@ -39,7 +39,10 @@ class Runtime:
         return view
 
     async def load(self, request: CompileRequest) -> Executable:
-        return Executable(request, await self.compiler.compile(request))
+        compiled = await self.compiler.compile(request)
+        if self.engine.has_data and compiled.HasField("cannot_run"):
+            raise PodError.from_proto(compiled.cannot_run)
+        return Executable(request, compiled)
 
     def put(
         self, devices: Sequence[int], value: Value, memory_kind: str, data: Awaitable[Array]
@@ -70,6 +73,7 @@ class Runtime:
         executable: Executable,
         arguments: Sequence[Sequence[Shard]],
         kept: Collection[int],
+        call_host: CallHost = no_host,
     ) -> tuple[list[list[Shard]], Outcome]:
         """Arguments and results have a shard for each device. Those `kept` are never donated."""
         devices, plan = executable.devices, executable.compiled.memory
@@ -101,7 +105,8 @@ class Runtime:
             record.note_what_ran(faults, counts)
             self.meter.note_execution(record)
 
-        self.engine.execute(owner, Execution(executable, arguments, results, outcome, on_counts))
+        execution = Execution(executable, arguments, results, outcome, on_counts, call_host)
+        self.engine.execute(owner, execution)
         return results, outcome
 
     def _time_faults(self, executable: Executable, record: ProgramRecord) -> Faults:

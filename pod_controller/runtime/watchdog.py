@@ -62,7 +62,8 @@ class Watchdog:
         if status.run != self._run or status.HasField("wait") or self._is_spinning(status):
             return False
         has_clock = status.HasField("cpu_seconds")
-        return not has_clock or status.cpu_seconds > self._previous[device].cpu_seconds
+        has_computed = status.cpu_seconds > self._previous[device].cpu_seconds
+        return status.is_in_callback or has_computed or not has_clock
 
     def _is_spinning(self, status: DeviceStatus) -> bool:
         return status.spins - self._first.get(status.device, status).spins > MOST_SPINS

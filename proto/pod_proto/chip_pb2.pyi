@@ -234,6 +234,30 @@ class Command(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Answer(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        RUN_FIELD_NUMBER: _builtins.int
+        DEVICE_FIELD_NUMBER: _builtins.int
+        CALLBACK_FIELD_NUMBER: _builtins.int
+        run: _builtins.int
+        device: _builtins.int
+        @_builtins.property
+        def callback(self) -> _program_pb2.Callback: ...
+        def __init__(
+            self,
+            *,
+            run: _builtins.int = ...,
+            device: _builtins.int = ...,
+            callback: _program_pb2.Callback | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "device", b"device", "run", b"run"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Probe(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -276,6 +300,7 @@ class Command(_message.Message):
     ABORT_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     HALT_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Replies repeat it."""
     @_builtins.property
@@ -298,6 +323,8 @@ class Command(_message.Message):
     def probe(self) -> Global___Command.Probe: ...
     @_builtins.property
     def halt(self) -> Global___Command.Halt: ...
+    @_builtins.property
+    def answer(self) -> Global___Command.Answer: ...
     def __init__(
         self,
         *,
@@ -312,12 +339,13 @@ class Command(_message.Message):
         abort: Global___Command.Abort | None = ...,
         probe: Global___Command.Probe | None = ...,
         halt: Global___Command.Halt | None = ...,
+        answer: Global___Command.Answer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "connect", b"connect", "execute", b"execute", "halt", b"halt", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "answer", b"answer", "connect", b"connect", "execute", b"execute", "halt", b"halt", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "connect", b"connect", "execute", b"execute", "freed_buffers", b"freed_buffers", "freed_programs", b"freed_programs", "halt", b"halt", "id", b"id", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "answer", b"answer", "connect", b"connect", "execute", b"execute", "freed_buffers", b"freed_buffers", "freed_programs", b"freed_programs", "halt", b"halt", "id", b"id", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["connect", "write", "read", "execute", "transfer", "abort", "probe", "halt"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["connect", "write", "read", "execute", "transfer", "abort", "probe", "halt", "answer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -353,6 +381,7 @@ class Reply(_message.Message):
     MORE_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    CALLBACK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     data: _builtins.bytes
     more: _builtins.bool
@@ -365,6 +394,10 @@ class Reply(_message.Message):
     def parts(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """How often each data-dependent part of the program ran."""
 
+    @_builtins.property
+    def callback(self) -> _program_pb2.Callback:
+        """The run goes on once it has the answer, and replies again."""
+
     def __init__(
         self,
         *,
@@ -374,10 +407,11 @@ class Reply(_message.Message):
         more: _builtins.bool = ...,
         status: Global___ChipStatus | None = ...,
         parts: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        callback: _program_pb2.Callback | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "failure", b"failure", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "failure", b"failure", "id", b"id", "more", b"more", "parts", b"parts", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "data", b"data", "failure", b"failure", "id", b"id", "more", b"more", "parts", b"parts", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -424,6 +458,7 @@ class DeviceStatus(_message.Message):
     LOOP_SOURCE_FIELD_NUMBER: _builtins.int
     VMEM_PEAK_BYTES_FIELD_NUMBER: _builtins.int
     MOST_TILES_FIELD_NUMBER: _builtins.int
+    IS_IN_CALLBACK_FIELD_NUMBER: _builtins.int
     device: _builtins.int
     run: _builtins.int
     """0 when idle."""
@@ -436,6 +471,7 @@ class DeviceStatus(_message.Message):
     vmem_peak_bytes: _builtins.int
     most_tiles: _builtins.int
     """In any one kernel."""
+    is_in_callback: _builtins.bool
     @_builtins.property
     def wait(self) -> Global___DeviceStatus.Wait: ...
     def __init__(
@@ -449,10 +485,11 @@ class DeviceStatus(_message.Message):
         loop_source: _builtins.str = ...,
         vmem_peak_bytes: _builtins.int = ...,
         most_tiles: _builtins.int = ...,
+        is_in_callback: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "cpu_seconds", b"cpu_seconds", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "cpu_seconds", b"cpu_seconds", "device", b"device", "loop_source", b"loop_source", "most_tiles", b"most_tiles", "run", b"run", "spins", b"spins", "vmem_peak_bytes", b"vmem_peak_bytes", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds", "cpu_seconds", b"cpu_seconds", "device", b"device", "is_in_callback", b"is_in_callback", "loop_source", b"loop_source", "most_tiles", b"most_tiles", "run", b"run", "spins", b"spins", "vmem_peak_bytes", b"vmem_peak_bytes", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
     _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015

@@ -497,6 +497,7 @@ class Compiled(_message.Message):
     LAYOUT_FIELD_NUMBER: _builtins.int
     FINDINGS_FIELD_NUMBER: _builtins.int
     IS_EAGER_FIELD_NUMBER: _builtins.int
+    CANNOT_RUN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
@@ -521,6 +522,10 @@ class Compiled(_message.Message):
     def layout(self) -> Global___StepLayout: ...
     @_builtins.property
     def findings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finding]: ...
+    @_builtins.property
+    def cannot_run(self) -> _program_pb2.Failure:
+        """If only an estimate can take it."""
+
     def __init__(
         self,
         *,
@@ -536,10 +541,11 @@ class Compiled(_message.Message):
         layout: Global___StepLayout | None = ...,
         findings: _abc.Iterable[Global___Finding] | None = ...,
         is_eager: _builtins.bool = ...,
+        cannot_run: _program_pb2.Failure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cannot_run", b"cannot_run", "layout", b"layout", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "devices", b"devices", "findings", b"findings", "is_eager", b"is_eager", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "is_eager", b"is_eager", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

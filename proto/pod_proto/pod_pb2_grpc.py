@@ -6,6 +6,7 @@ import warnings
 from pod_proto import compiler_pb2 as pod__proto_dot_compiler__pb2
 from pod_proto import job_pb2 as pod__proto_dot_job__pb2
 from pod_proto import pod_pb2 as pod__proto_dot_pod__pb2
+from pod_proto import program_pb2 as pod__proto_dot_program__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -65,6 +66,11 @@ class PodStub:
                 '/podsim.Pod/Plan',
                 request_serializer=pod__proto_dot_pod__pb2.PlanRequest.SerializeToString,
                 response_deserializer=pod__proto_dot_pod__pb2.Report.FromString,
+                _registered_method=True)
+        self.ServeCallbacks = channel.stream_stream(
+                '/podsim.Pod/ServeCallbacks',
+                request_serializer=pod__proto_dot_program__pb2.Callback.SerializeToString,
+                response_deserializer=pod__proto_dot_program__pb2.Callback.FromString,
                 _registered_method=True)
         self.Submit = channel.stream_unary(
                 '/podsim.Pod/Submit',
@@ -161,6 +167,13 @@ class PodServicer:
 
     def Plan(self, request, context):
         """Of each mesh that strategy "auto" would try, on any slice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ServeCallbacks(self, request_iterator, context):
+        """The pod sends calls and the client answers. JAX's proxy protocol cannot carry them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -268,6 +281,11 @@ def add_PodServicer_to_server(servicer, server):
                     servicer.Plan,
                     request_deserializer=pod__proto_dot_pod__pb2.PlanRequest.FromString,
                     response_serializer=pod__proto_dot_pod__pb2.Report.SerializeToString,
+            ),
+            'ServeCallbacks': grpc.stream_stream_rpc_method_handler(
+                    servicer.ServeCallbacks,
+                    request_deserializer=pod__proto_dot_program__pb2.Callback.FromString,
+                    response_serializer=pod__proto_dot_program__pb2.Callback.SerializeToString,
             ),
             'Submit': grpc.stream_unary_rpc_method_handler(
                     servicer.Submit,
@@ -487,6 +505,33 @@ class Pod:
             '/podsim.Pod/Plan',
             pod__proto_dot_pod__pb2.PlanRequest.SerializeToString,
             pod__proto_dot_pod__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ServeCallbacks(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/podsim.Pod/ServeCallbacks',
+            pod__proto_dot_program__pb2.Callback.SerializeToString,
+            pod__proto_dot_program__pb2.Callback.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from pod_proto import compiler_pb2 as _compiler_pb2
 from pod_proto import job_pb2 as _job_pb2
 from pod_proto import pod_pb2 as _pod_pb2
+from pod_proto import program_pb2 as _program_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -43,6 +44,8 @@ class PodStub:
     """Of one program, on any slice."""
     Plan: _grpc.UnaryUnaryMultiCallable[_pod_pb2.PlanRequest, _pod_pb2.Report]
     """Of each mesh that strategy "auto" would try, on any slice."""
+    ServeCallbacks: _grpc.StreamStreamMultiCallable[_program_pb2.Callback, _program_pb2.Callback]
+    """The pod sends calls and the client answers. JAX's proxy protocol cannot carry them."""
     Submit: _grpc.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]
     RunScript: _grpc.StreamStreamMultiCallable[_pod_pb2.ScriptEvent, _job_pb2.JobStatus]
     """The script has the pod from when its status is "running" until this call ends."""
@@ -72,6 +75,8 @@ class PodAsyncStub(PodStub):
     """Of one program, on any slice."""
     Plan: _aio.UnaryUnaryMultiCallable[_pod_pb2.PlanRequest, _pod_pb2.Report]  # type: ignore[assignment]
     """Of each mesh that strategy "auto" would try, on any slice."""
+    ServeCallbacks: _aio.StreamStreamMultiCallable[_program_pb2.Callback, _program_pb2.Callback]  # type: ignore[assignment]
+    """The pod sends calls and the client answers. JAX's proxy protocol cannot carry them."""
     Submit: _aio.StreamUnaryMultiCallable[_pod_pb2.Submission, _job_pb2.JobStatus]  # type: ignore[assignment]
     RunScript: _aio.StreamStreamMultiCallable[_pod_pb2.ScriptEvent, _job_pb2.JobStatus]  # type: ignore[assignment]
     """The script has the pod from when its status is "running" until this call ends."""
@@ -134,6 +139,14 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pod_pb2.Report, _abc.Awaitable[_pod_pb2.Report]]:
         """Of each mesh that strategy "auto" would try, on any slice."""
+
+    @_abc_1.abstractmethod
+    def ServeCallbacks(
+        self,
+        request_iterator: _MaybeAsyncIterator[_program_pb2.Callback],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_program_pb2.Callback], _abc.AsyncIterator[_program_pb2.Callback]]:
+        """The pod sends calls and the client answers. JAX's proxy protocol cannot carry them."""
 
     @_abc_1.abstractmethod
     def Submit(

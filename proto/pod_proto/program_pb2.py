@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17pod_proto/program.proto\x12\x06podsim\")\n\tArrayType\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\"\xab\x02\n\tAttribute\x12\x11\n\x07integer\x18\x01 \x01(\x12H\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12.\n\x08integers\x18\x03 \x01(\x0b\x32\x1a.podsim.Attribute.IntegersH\x00\x12(\n\x05texts\x18\x04 \x01(\x0b\x32\x17.podsim.Attribute.TextsH\x00\x12*\n\x06tensor\x18\x05 \x01(\x0b\x32\x18.podsim.Attribute.TensorH\x00\x1a\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x12\x1a\x17\n\x05Texts\x12\x0e\n\x06values\x18\x01 \x03(\t\x1a\x37\n\x06Tensor\x12\x1f\n\x04type\x18\x01 \x01(\x0b\x32\x11.podsim.ArrayType\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\x07\n\x05value\"\xdb\x01\n\x02Op\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08operands\x18\x02 \x03(\x05\x12\x0f\n\x07results\x18\x03 \x03(\x05\x12.\n\nattributes\x18\x04 \x03(\x0b\x32\x1a.podsim.Op.AttributesEntry\x12\x1e\n\x07regions\x18\x05 \x03(\x0b\x32\r.podsim.Block\x12\x0e\n\x06source\x18\x06 \x01(\t\x1a\x44\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.podsim.Attribute:\x02\x38\x01\"E\n\x05\x42lock\x12\x12\n\nparameters\x18\x01 \x03(\x05\x12\x17\n\x03ops\x18\x02 \x03(\x0b\x32\n.podsim.Op\x12\x0f\n\x07results\x18\x03 \x03(\x05\"I\n\x07Program\x12!\n\x06values\x18\x01 \x03(\x0b\x32\x11.podsim.ArrayType\x12\x1b\n\x04main\x18\x02 \x01(\x0b\x32\r.podsim.Block\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17pod_proto/program.proto\x12\x06podsim\")\n\tArrayType\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\"7\n\x06Tensor\x12\x1f\n\x04type\x18\x01 \x01(\x0b\x32\x11.podsim.ArrayType\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xe8\x01\n\tAttribute\x12\x11\n\x07integer\x18\x01 \x01(\x12H\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12.\n\x08integers\x18\x03 \x01(\x0b\x32\x1a.podsim.Attribute.IntegersH\x00\x12(\n\x05texts\x18\x04 \x01(\x0b\x32\x17.podsim.Attribute.TextsH\x00\x12 \n\x06tensor\x18\x05 \x01(\x0b\x32\x0e.podsim.TensorH\x00\x1a\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x12\x1a\x17\n\x05Texts\x12\x0e\n\x06values\x18\x01 \x03(\tB\x07\n\x05value\"\xdb\x01\n\x02Op\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08operands\x18\x02 \x03(\x05\x12\x0f\n\x07results\x18\x03 \x03(\x05\x12.\n\nattributes\x18\x04 \x03(\x0b\x32\x1a.podsim.Op.AttributesEntry\x12\x1e\n\x07regions\x18\x05 \x03(\x0b\x32\r.podsim.Block\x12\x0e\n\x06source\x18\x06 \x01(\t\x1a\x44\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.podsim.Attribute:\x02\x38\x01\"E\n\x05\x42lock\x12\x12\n\nparameters\x18\x01 \x03(\x05\x12\x17\n\x03ops\x18\x02 \x03(\x0b\x32\n.podsim.Op\x12\x0f\n\x07results\x18\x03 \x03(\x05\"I\n\x07Program\x12!\n\x06values\x18\x01 \x03(\x0b\x32\x11.podsim.ArrayType\x12\x1b\n\x04main\x18\x02 \x01(\x0b\x32\r.podsim.Block\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"z\n\x08\x43\x61llback\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x10\n\x08\x66unction\x18\x02 \x01(\x03\x12\x1e\n\x06\x61rrays\x18\x03 \x03(\x0b\x32\x0e.podsim.Tensor\x12 \n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x0f.podsim.Failure\x12\x0e\n\x06\x63lient\x18\x05 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,22 +35,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OP_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_ARRAYTYPE']._serialized_start=35
   _globals['_ARRAYTYPE']._serialized_end=76
-  _globals['_ATTRIBUTE']._serialized_start=79
-  _globals['_ATTRIBUTE']._serialized_end=378
-  _globals['_ATTRIBUTE_INTEGERS']._serialized_start=261
-  _globals['_ATTRIBUTE_INTEGERS']._serialized_end=287
-  _globals['_ATTRIBUTE_TEXTS']._serialized_start=289
-  _globals['_ATTRIBUTE_TEXTS']._serialized_end=312
-  _globals['_ATTRIBUTE_TENSOR']._serialized_start=314
-  _globals['_ATTRIBUTE_TENSOR']._serialized_end=369
-  _globals['_OP']._serialized_start=381
-  _globals['_OP']._serialized_end=600
-  _globals['_OP_ATTRIBUTESENTRY']._serialized_start=532
-  _globals['_OP_ATTRIBUTESENTRY']._serialized_end=600
-  _globals['_BLOCK']._serialized_start=602
-  _globals['_BLOCK']._serialized_end=671
-  _globals['_PROGRAM']._serialized_start=673
-  _globals['_PROGRAM']._serialized_end=746
-  _globals['_FAILURE']._serialized_start=748
-  _globals['_FAILURE']._serialized_end=788
+  _globals['_TENSOR']._serialized_start=78
+  _globals['_TENSOR']._serialized_end=133
+  _globals['_ATTRIBUTE']._serialized_start=136
+  _globals['_ATTRIBUTE']._serialized_end=368
+  _globals['_ATTRIBUTE_INTEGERS']._serialized_start=308
+  _globals['_ATTRIBUTE_INTEGERS']._serialized_end=334
+  _globals['_ATTRIBUTE_TEXTS']._serialized_start=336
+  _globals['_ATTRIBUTE_TEXTS']._serialized_end=359
+  _globals['_OP']._serialized_start=371
+  _globals['_OP']._serialized_end=590
+  _globals['_OP_ATTRIBUTESENTRY']._serialized_start=522
+  _globals['_OP_ATTRIBUTESENTRY']._serialized_end=590
+  _globals['_BLOCK']._serialized_start=592
+  _globals['_BLOCK']._serialized_end=661
+  _globals['_PROGRAM']._serialized_start=663
+  _globals['_PROGRAM']._serialized_end=736
+  _globals['_FAILURE']._serialized_start=738
+  _globals['_FAILURE']._serialized_end=778
+  _globals['_CALLBACK']._serialized_start=780
+  _globals['_CALLBACK']._serialized_end=902
 # @@protoc_insertion_point(module_scope)

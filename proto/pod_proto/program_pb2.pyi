@@ -43,6 +43,29 @@ class ArrayType(_message.Message):
 Global___ArrayType: _TypeAlias = ArrayType  # noqa: Y015
 
 @_typing.final
+class Tensor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    @_builtins.property
+    def type(self) -> Global___ArrayType: ...
+    def __init__(
+        self,
+        *,
+        type: Global___ArrayType | None = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["type", b"type"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
+
+@_typing.final
 class Attribute(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -82,27 +105,6 @@ class Attribute(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @_typing.final
-    class Tensor(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        TYPE_FIELD_NUMBER: _builtins.int
-        DATA_FIELD_NUMBER: _builtins.int
-        data: _builtins.bytes
-        @_builtins.property
-        def type(self) -> Global___ArrayType: ...
-        def __init__(
-            self,
-            *,
-            type: Global___ArrayType | None = ...,
-            data: _builtins.bytes = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["type", b"type"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "type", b"type"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     INTEGER_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     INTEGERS_FIELD_NUMBER: _builtins.int
@@ -115,7 +117,7 @@ class Attribute(_message.Message):
     @_builtins.property
     def texts(self) -> Global___Attribute.Texts: ...
     @_builtins.property
-    def tensor(self) -> Global___Attribute.Tensor: ...
+    def tensor(self) -> Global___Tensor: ...
     def __init__(
         self,
         *,
@@ -123,7 +125,7 @@ class Attribute(_message.Message):
         text: _builtins.str = ...,
         integers: Global___Attribute.Integers | None = ...,
         texts: Global___Attribute.Texts | None = ...,
-        tensor: Global___Attribute.Tensor | None = ...,
+        tensor: Global___Tensor | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["integer", b"integer", "integers", b"integers", "tensor", b"tensor", "text", b"text", "texts", b"texts", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -275,3 +277,40 @@ class Failure(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
+
+@_typing.final
+class Callback(_message.Message):
+    """A program's call to a Python function of its client, or the answer to that."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FUNCTION_FIELD_NUMBER: _builtins.int
+    ARRAYS_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """An answer repeats it."""
+    function: _builtins.int
+    client: _builtins.str
+    """Alone in the first message of a client's stream."""
+    @_builtins.property
+    def arrays(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
+    @_builtins.property
+    def failure(self) -> Global___Failure: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        function: _builtins.int = ...,
+        arrays: _abc.Iterable[Global___Tensor] | None = ...,
+        failure: Global___Failure | None = ...,
+        client: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "client", b"client", "failure", b"failure", "function", b"function", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Callback: _TypeAlias = Callback  # noqa: Y015

@@ -164,10 +164,6 @@ MOVES = {
     "sort by two keys": lambda x: lax.sort((x.round(), -x, x * 2), 1, num_keys=2),
     "sort descending": lambda x: jnp.argsort(x.round(), descending=True),
     "top k": lambda x: (lax.top_k(x, 3), lax.top_k(x.round().astype(int), 4)),
-    "linear algebra": lambda x: (
-        jnp.linalg.cholesky(x[0] @ x[0].T + jnp.eye(5)),
-        abs(jnp.linalg.qr(x[0].T)[0]),
-    ),
     "switch": lambda x: [
         lax.switch(x.argmax() * 0 + branch, [jnp.sin, lambda y: y * x, lambda y: x], x)
         for branch in (0, 1, 2, 7)
@@ -269,9 +265,10 @@ def test_convolutions_and_their_gradients(options):
     assert_matches_cpu(with_gradients, normal(4, 7, 6, 4), kernel, tolerance=5e-4)
 
 
-def test_random_numbers_are_those_of_jax():
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_random_numbers_are_those_of_jax(generator):
     def draw(seed):
-        key = jax.random.key(seed)
+        key = jax.random.fold_in(jax.random.key(seed, impl=generator), 3)
         return (
             jax.random.bits(key, (9,)),
             jax.random.normal(key, (9,)),

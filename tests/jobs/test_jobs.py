@@ -169,6 +169,10 @@ def test_a_step_that_never_ends_can_be_cancelled(service):
     assert training.counter().submit(service).result() == 4
 
 
+def foreign(x):
+    return jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+
 def changed(change):
     task = training.mlp()
     return {"step": lambda state, batch: change(*task.step(state, batch))}
@@ -180,7 +184,7 @@ REFUSALS = [
     (changed(lambda s, m: ({**s, "opt": list(s["opt"])}, m)), "output state differs"),
     (changed(lambda s, m: s), r"must return \(state, metrics\)"),
     (changed(lambda s, m: (s, {"all": jnp.ones(3)})), r"'all' is float32\[3\].*scalar"),
-    (changed(lambda s, m: (s, {"x": jnp.fft.rfft(m["loss"][None])[0].real})), "fft.*test_jobs.py"),
+    (changed(lambda s, m: (s, {"x": foreign(m["loss"])})), "my_kernel.*test_jobs.py"),
     (changed(lambda s, m: (s, jax.debug.print("{}", m["loss"]))), "host callback"),
     ({"batch_size": 30}, "batch_size=30 does not divide among 8 devices. Use 24 or 32"),
     ({"batch_size": 48}, "only 40 examples"),

@@ -74,7 +74,7 @@ def test_run_and_estimate_write_the_same_timeline(service, tmp_path):
     ran, estimated = (next(tmp_path.glob(f"{x}/**/*.xplane.pb")) for x in ("run", "new"))
     names = [[(x.name, x.duration_ns) for x in lines_of(f)["XLA Ops"]] for f in (ran, estimated)]
     assert names[0] == names[1]
-    assert sum("all-reduce" in name for name, _ in names[0]) == 2
+    assert sum("all-reduce" in name for name, _ in names[0]) == 2 * 2  # A start and a wait.
 
 
 def test_a_job_that_never_ran_has_no_trace(service, tmp_path):

@@ -37,16 +37,6 @@ def test_an_unsupported_op_is_named_with_its_line(pod):
     assert_usable()
 
 
-def test_a_host_callback_is_refused_with_its_line(pod):
-    def chatty(x):
-        jax.debug.print("{}", x)
-        return x
-
-    with pytest.raises(JaxRuntimeError, match=f"UNIMPLEMENTED.*debug.print.*{this_line(chatty)}"):
-        jax.jit(chatty)(jnp.ones(4))
-    assert_usable()
-
-
 def test_a_crashed_partitioner_is_reported_and_replaced(pod):
     worker = pod_process(pod, "pod_controller.compiler.worker")
     lowered = jax.jit(lambda x: x * 1234.5).lower(np.ones(3, np.float32))

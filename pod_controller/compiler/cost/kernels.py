@@ -9,7 +9,7 @@ from chip_worker.ops import movement
 from chip_worker.ops import mxu as mxu_ops
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler import placement as places
-from pod_controller.compiler.cost import mxu, vector
+from pod_controller.compiler.cost import mosaic, mxu, vector
 from pod_controller.compiler.placement import Placement
 
 # A `to_device` that is no transfer has found its operand there already.
@@ -30,6 +30,10 @@ class Work:
 def hbm_seconds(read: float, written: float, chip: Chip) -> float:
     weighted = read / chip.hbm_read_share + written / chip.hbm_write_share
     return weighted / (chip.hbm_gbps * 1e9 / chip.devices)
+
+
+def host_seconds(size: int, chip: Chip) -> float:
+    return chip.dma_microseconds * 1e-6 + size / (chip.pcie_gbps * 1e9 / chip.devices)  # Each way.
 
 
 def kernel_costs(block: Block, placement: Placement, chip: Chip) -> dict[Op, Work]:
@@ -79,6 +83,8 @@ class _Traffic:
         return Work(seconds, hbm_bytes=read + written, dma_seconds=seconds, written_bytes=written)
 
     def kernel(self, op: Op, chip: Chip) -> Work:
+        if op.name in _OPAQUE:
+            return _OPAQUE[op.name](op, chip)
         if _is_free(op, self._buffer_of, self._placement):
             return Work()
         reads = [self._fetched[value] for value in op.operands]
@@ -124,6 +130,31 @@ def _is_free(op: Op, buffer_of: dict[Value, Value | None], placement: Placement)
         return True
     # Counters and indices are the scalar unit's, which runs ahead of the rest.
     return all(x.size == 1 and x.dtype.kind in "biu" for x in op.operands + op.results)
+
+
+def _callback(op: Op, chip: Chip) -> Work:
+    """The core waits while the arrays cross PCIe. The Python function's own time is left out."""
+    size = sum(map(_footprint, op.operands + op.results))
+    return Work(host_seconds(size, chip), hbm_bytes=size)
+
+
+def _mosaic(op: Op, chip: Chip) -> Work:
+    if not (demand := mosaic.demand(op, chip)):
+        return Work()
+    clock, size = chip.clock_ghz * 1e9, demand.hbm_bytes
+    written = min(size, sum(map(_footprint, op.results)))
+    lanes = hbm.SUBLANES * hbm.LANES * chip.vector_alus * chip.cores_per_device
+    on_mxu, on_vector = (
+        demand.mxu_cycles / chip.mxu_share / clock,
+        demand.vector_slots / lanes / clock,
+    )
+    moving = hbm_seconds(size - written, written, chip)
+    seconds = 2e-6 * chip.dma_microseconds + max(on_mxu, on_vector, moving)
+    ideal = demand.flops / mxu.peak_flops(chip)
+    return Work(seconds, demand.flops, ideal, size, on_vector, moving, written)
+
+
+_OPAQUE = {"callback": _callback, "mosaic": _mosaic}
 
 
 def _work(op: Op, reads: list[int], written: int, chip: Chip) -> Work:

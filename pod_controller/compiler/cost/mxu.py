@@ -32,6 +32,11 @@ class Product(NamedTuple):
 def product_of(op: Op) -> Product:
     if op.name == "dot_general":
         return Product(*mxu.dot_sizes(op))
+    if op.name == "ragged_dot":  # Its groups are taken to be equal.
+        groups = max(op.operands[2].shape[-1], 1)
+        length = -(-op.operands[0].shape[op["lhs_ragged_dimensions"][0]] // groups)
+        one = product_of(mxu.ragged_group(op, length))
+        return one._replace(batch=one.batch * groups)
     # A convolution multiplies each position's window of inputs by the kernel, group by group.
     groups = op["feature_group_count"] * op["batch_group_count"]
     outputs = max(op.result.shape[op["output_feature_dimension"]], 1)
@@ -43,14 +48,14 @@ def product_of(op: Op) -> Product:
 def uses_mxu(op: Op) -> bool:
     """A dot with a vector runs on the vector unit."""
     if op.name != "dot_general":
-        return op.name == "convolution"
+        return op.name in mxu.RULES
     product = product_of(op)
     return min(product.rows, product.columns) > 1
 
 
 def speed(op: Op, chip: Chip) -> float:
     """How fast the op's types and precision go, where bf16 is 1."""
-    dtype = max((value.dtype for value in op.operands), key=dtypes.bits)
+    dtype = max((value.dtype for value in op.operands[:2]), key=dtypes.bits)
     bits = dtypes.bits(dtype)
     if dtypes.kind(dtype) in "biu":
         # Wider integers are multiplied a byte at a time.

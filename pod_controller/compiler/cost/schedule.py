@@ -56,10 +56,8 @@ def occupancy(op: Op, network: Network) -> tuple[float, frozenset[Hashable]]:
     if op.name in collectives.RULES:
         transfer = network.transfer(op)
         return transfer.seconds, transfer.axes
-    chip = network.pod.chip
-    rate = chip.pcie_gbps * 1e9 / chip.devices  # Each way.
     size = hbm.footprint(op.result.dtype, op.result.shape)
-    return chip.dma_microseconds * 1e-6 + size / rate, frozenset([op.name])
+    return kernels.host_seconds(size, network.pod.chip), frozenset([op.name])
 
 
 class _Clock:

@@ -23,7 +23,7 @@ _CLASSES = {
         power remainder sine sinh tan""",
     0: "bitcast_convert imag real",
 }
-_SLOTS = dict.fromkeys(elementwise.RULES, 1) | {
+SLOTS = dict.fromkeys(elementwise.RULES, 1) | {
     name: slots for slots, names in _CLASSES.items() for name in names.split()
 }
 
@@ -47,7 +47,7 @@ def reduces(op: Op) -> bool:
 def _body_slots(block: Block) -> int:
     # 64-bit values are pairs of registers.
     return sum(
-        _SLOTS.get(op.name, 1) * (4 if op.results[0].dtype.itemsize >= 8 else 1) for op in block.ops
+        SLOTS.get(op.name, 1) * (4 if op.results[0].dtype.itemsize >= 8 else 1) for op in block.ops
     )
 
 
@@ -91,13 +91,28 @@ def _indexed(op: Op) -> float:
     return max(windows, registers(moved.shape)) * (2 + _region_slots(op))
 
 
+def _fft(op: Op) -> float:
+    # 5 N log2 N real operations (Cooley and Tukey's count, as FFTW's benchmark uses it).
+    return 5 * registers(op.operands[0].shape) * math.log2(max(math.prod(op["fft_length"]), 1))
+
+
+def _lu(op: Op) -> float:
+    # 2 n^3 / 3 operations for n^2 elements (Golub and Van Loan, section 3.2).
+    return 2 / 3 * registers(op.operands[0].shape) * min(op.operands[0].shape[-2:])
+
+
 # ALU slots for a whole op. Any other op just moves its results.
 RULES: dict[str, Callable[[Op], float]] = {
     "convolution": lambda op: 0,
     "dot_general": _dot_general,
     "dynamic_update_slice": lambda op: registers(op.operands[1].shape),
+    "fft": _fft,
     "fusion": _fusion,
     "gather": _indexed,
+    "lu": _lu,
+    # A comparison and two selections for each element (Chern et al., arXiv 2206.14286).
+    "partial_reduce": lambda op: 3 * registers(op.operands[0].shape),
+    "ragged_dot": lambda op: 0,
     "reduce": lambda op: registers(op.operands[0].shape) * _region_slots(op),
     "reduce_window": _windows,
     "scatter": _indexed,

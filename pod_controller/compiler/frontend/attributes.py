@@ -1,5 +1,6 @@
 """MLIR types and attributes as plain Python."""
 
+import json
 import math
 import re
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from chip_worker.program import Value
 
 def read_type(mlir_type: Any, source: str = "") -> Value:
     if str(mlir_type).endswith(".token"):
-        return Value(np.dtype(bool), ())  # It only orders side effects, as the list of ops does.
+        return Value(np.dtype(bool), (0,))  # As JAX passes one. It only orders side effects.
     if not isinstance(mlir_type, ir.RankedTensorType) or not mlir_type.has_static_shape:
         raise unsupported(f"values of type {mlir_type}", source)
     element = dtypes.BY_MLIR_NAME.get(str(mlir_type.element_type))
@@ -137,6 +138,13 @@ def _fields(*classes: Any) -> Callable[[Any], dict[str, Any]]:
     return read
 
 
+def _ragged_dimensions(attribute: Any) -> dict[str, Any]:
+    """The bindings have no class for these, and the text leaves out lists that are empty."""
+    names = "lhs_batching rhs_batching lhs_contracting rhs_contracting lhs_ragged rhs_group"
+    lists = dict(re.findall(r"(\w+)_dimensions = (\[.*?\])", str(attribute)))
+    return {f"{x}_dimensions": tuple(json.loads(lists.get(x, "[]"))) for x in names.split()}
+
+
 def _algorithm(attribute: Any) -> dict[str, Any]:
     """A named dot algorithm, as the precision that takes as many passes of the MXU."""
     algorithm = stablehlo.DotAlgorithm(attribute)
@@ -150,6 +158,7 @@ _STRUCTURES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "algorithm": _algorithm,
     "dimension_numbers": _fields(stablehlo.ConvDimensionNumbers, stablehlo.GatherDimensionNumbers),
     "dot_dimension_numbers": _fields(stablehlo.DotDimensionNumbers),
+    "ragged_dot_dimension_numbers": _ragged_dimensions,
     "scatter_dimension_numbers": _fields(stablehlo.ScatterDimensionNumbers),
 }
 

@@ -80,6 +80,12 @@ def _constant(op: Op) -> list[Op]:
     return [dataclasses.replace(op, results=(scalar,)), _broadcast(scalar, op.result, op.source)]
 
 
+def _if(op: Op) -> list[Op]:
+    index = Value(np.dtype(np.int32), ())
+    case = Op("case", (index, *op.operands[1:]), op.results, {}, op.regions[::-1], op.source)
+    return [Op("convert", op.operands[:1], (index,), source=op.source), case]
+
+
 def _bitcast_convert(op: Op) -> list[Op]:
     source, target = op.operands[0].dtype, op.result.dtype
     is_elementwise = source.itemsize == target.itemsize and not (
@@ -120,5 +126,6 @@ _RULES: dict[str, Callable[[Op], list[Op]]] = {
     "constant": _constant,
     "dot": _dot,
     "dot_general": _dot_general,
+    "if": _if,
     "select": _spread_scalars,
 }

@@ -15,18 +15,12 @@ from chip_worker.errors import unsupported
 from chip_worker.network import collectives
 from chip_worker.ops import elementwise
 from chip_worker.program import Block, Op, Value
-from pod_controller.compiler.frontend import offload
+from pod_controller.compiler.frontend import custom_calls, offload
 from pod_controller.compiler.frontend.attributes import read_attributes, read_type
 from pod_controller.compiler.frontend.canonical import canonicalize
 from pod_controller.compiler.frontend.sources import user_line
 
 _KNOWN = {*ops.RULES, *elementwise.RULES, *collectives.RULES, *executor.DEVICE_RULES}
-
-# Custom calls that only advise XLA, and return their operand.
-_ANNOTATIONS = ("LayoutConstraint", "MoveToDevice", "MoveToHost")
-
-_CALLBACK = "host callbacks such as jax.debug.print and jax.pure_callback"
-_BETTER_NAMES = {"send": _CALLBACK, "recv": _CALLBACK}
 
 
 def import_module(module: Any, partitions: int) -> Block:
@@ -80,13 +74,7 @@ class _Builder:
             return _STRUCTURAL[name](self, operation, operands)
         source = user_line(operation.location) or self._source
         if name == "custom_call":
-            name = operation.attributes["call_target_name"].value
-            if name in _ANNOTATIONS:
-                return operands
-            if name == "AllocateBuffer":  # jnp.empty
-                return self._zero(operation, operands)
-            raise unsupported(f"the custom call `{name}`", source)
-
+            return self._custom_call(operation, operands, source)
         if name == "optimization_barrier":
             name = offload.transfer_name(operation) or name
         results = tuple(read_type(result.type, source) for result in operation.results)
@@ -97,9 +85,24 @@ class _Builder:
             op = self._with_regions(op, operation.regions)
         for part in canonicalize(op, self._partitions):
             if part.name not in _KNOWN:
-                raise unsupported(_BETTER_NAMES.get(name, f"the op `{operation.name}`"), source)
+                raise unsupported(f"the op `{operation.name}`", source)
             self._emit(part)
         return results
+
+    def _custom_call(self, call: Any, operands: list[Any], source: str) -> Sequence[Any]:
+        target = call.attributes["call_target_name"].value
+        if target in custom_calls.ANNOTATIONS:
+            return operands
+        if target == "AllocateBuffer":  # jnp.empty
+            return self._zero(call, operands)
+        name, attributes = custom_calls.describe(call, self._symbols, source)
+        types = [result.type for result in call.results]
+        is_tuple = len(types) == 1 and isinstance(types[0], ir.TupleType)
+        if is_tuple:
+            types = [types[0].get_type(at) for at in range(types[0].num_types)]
+        results = tuple(read_type(each, source) for each in types)
+        self._emit(Op(name, tuple(operands), results, attributes, (), source))
+        return [list(results)] if is_tuple else results
 
     def _emit(self, op: Op) -> tuple[Value, ...]:
         self._ops.append(op)
@@ -111,7 +114,7 @@ class _Builder:
         builders = [_Builder(self._symbols, self._partitions, self, op.source) for _ in regions]
         blocks = [builder.build(region) for builder, region in zip(builders, regions, strict=True)]
         outside = tuple(dict.fromkeys(value for builder in builders for value in builder.captured))
-        if outside and op.name not in ("case", "while"):
+        if outside and op.name not in ("case", "if", "while"):
             raise unsupported(f"a `{op.name}` whose function reads outside arrays", op.source)
         for at, (builder, block) in enumerate(zip(builders, blocks, strict=True)):
             added = tuple(builder.captured.get(value) or value.like() for value in outside)

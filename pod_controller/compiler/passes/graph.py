@@ -23,10 +23,14 @@ def use_counts(block: Block) -> collections.Counter[Value]:
 def remove_dead_ops(block: Block) -> Block:
     needed, kept = set(block.results), []
     for op in reversed(block.ops):
-        if not needed.isdisjoint(op.results):
+        if not needed.isdisjoint(op.results) or _has_side_effect(op):
             kept.append(op)
             needed.update(op.operands)
     return with_ops(block, reversed(kept))
+
+
+def _has_side_effect(op: Op) -> bool:
+    return any(each.get("has_side_effect") for each in Block((), (op,), ()).walk())
 
 
 def fill_in_sources(block: Block) -> Block:

@@ -54,7 +54,7 @@ def fuse_matmuls(block: Block) -> Block:
 def _kernel(ops: Sequence[Op], uses: collections.Counter[Value]) -> Op:
     (matmul,) = (op for op in ops if op.name in mxu.RULES)
     sides: dict[Value, int] = collections.defaultdict(int)
-    for side, value in enumerate(matmul.operands, start=1):
+    for side, value in enumerate(matmul.operands[:2], start=1):
         sides[value] |= side
     for op in reversed(ops[: ops.index(matmul)]):
         for value in op.operands:

@@ -35,7 +35,7 @@ def tile_matmuls(block: Block, vmem_bytes: int) -> Block:
 def _tiled_matmul(kernel: Op, capacity: int) -> Op:
     (matmul,) = (op for op in kernel.regions[0].ops if op.name in mxu.RULES)
     product = product_of(matmul)
-    widths = tuple(value.dtype.itemsize for value in (*matmul.operands, matmul.result))
+    widths = tuple(value.dtype.itemsize for value in (*matmul.operands[:2], matmul.result))
     tile, size = _matmul_tile(product, widths, capacity)
     if size > capacity:
         raise scratchpad.overflow(size, capacity, kernel.source)

@@ -1,0 +1,44 @@
+"""Fourier transforms and LU decomposition. XLA spells out the other factorisations in plain ops."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from chip_worker import dtypes
+from chip_worker.dtypes import Array
+from chip_worker.ops.elementwise import Function
+from chip_worker.ops.regions import Rule
+from chip_worker.program import Op
+
+_TRANSFORMS: dict[str, Callable[..., Array]] = {
+    "FFT": np.fft.fftn,
+    "IFFT": np.fft.ifftn,
+    "RFFT": np.fft.rfftn,
+    "IRFFT": np.fft.irfftn,
+}
+
+
+def _fft(op: Op) -> Function:
+    transform, lengths, result = _TRANSFORMS[op["fft_type"]], op["fft_length"], op.result
+    if 0 in (op.operands[0].size, result.size):
+        return lambda x: np.zeros(result.shape, result.dtype)
+    return lambda x: dtypes.narrow(transform(x, lengths, range(-len(lengths), 0)), result.dtype)
+
+
+def _lu(op: Op) -> Function:
+    from scipy.linalg import lapack  # Here, because it would slow every chip's start-up.
+
+    def lu(x: Array) -> list[Array]:
+        factors, pivots, order = (np.empty(value.shape, value.dtype) for value in op.results)
+        order[...] = np.arange(x.shape[-2])
+        for at in np.ndindex(x.shape[:-2]) if x.size else ():
+            matrix = dtypes.widen(x[at])
+            factors[at], pivots[at], _ = lapack.get_lapack_funcs("getrf", [matrix])(matrix)
+            for row, other in enumerate(pivots[at]):
+                order[at][[row, other]] = order[at][[other, row]]
+        return [factors, pivots, order]
+
+    return lu
+
+
+RULES: dict[str, Rule] = {"fft": _fft, "lu": _lu}

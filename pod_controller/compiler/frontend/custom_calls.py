@@ -1,0 +1,57 @@
+"""The custom calls in JAX's programs for a TPU, as ops of our own."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from chip_worker.errors import unsupported
+
+Described = tuple[str, dict[str, Any]]  # An op's name and attributes.
+
+# These only advise XLA, and return their operand.
+ANNOTATIONS = ("LayoutConstraint", "MoveToDevice", "MoveToHost")
+
+
+def describe(call: Any, symbols: Any, source: str) -> Described:
+    target = call.attributes["call_target_name"].value
+    if target not in _RULES:
+        raise unsupported(f"the custom call `{target}`", source)
+    name, attributes = _RULES[target](call, symbols)
+    if "has_side_effect" in call.attributes and call.attributes["has_side_effect"].value:
+        attributes["has_side_effect"] = 1
+    return name, attributes
+
+
+def _callback(call: Any, symbols: Any) -> Described:
+    """The client lowers a callback as for the CPU (see `podsim._jax_patches`)."""
+    name = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
+    return "callback", {"function": call.attributes[name]["index"].value}
+
+
+def _partial_reduce(call: Any, symbols: Any) -> Described:
+    """The first half of `approx_max_k` and `approx_min_k`."""
+    comparator = symbols[call.attributes["called_computations"][0].value]
+    comparison = comparator.entry_block.operations[0].attributes["comparison_direction"]
+    dimension = json.loads(call.attributes["backend_config"].value)["reduction_dim"]
+    return "partial_reduce", {"dimension": dimension, "largest": "GT" in str(comparison)}
+
+
+def _mosaic(call: Any, symbols: Any) -> Described:
+    """A Pallas kernel, with whatever it says of its cost."""
+    config = json.loads(call.attributes["backend_config"].value)["custom_call_config"]
+    attributes = {name: int(count) for name, count in config.get("cost_estimate", {}).items()}
+    if splash := re.search(r"splash_m[hq]a_(fwd|dq|dkv)", str(call.location)):
+        metadata = json.loads(call.attributes["mhlo.frontend_attributes"]["kernel_metadata"].value)
+        sizes = json.loads(metadata["xprof_metadata"])
+        attributes |= {name: size for name, size in sizes.items() if size is not None}
+        return "mosaic", attributes | {"splash": splash[1]}
+    return "mosaic", attributes
+
+
+_RULES: dict[str, Callable[[Any, Any], Described]] = {
+    "LuDecomposition": lambda call, symbols: ("lu", {}),
+    "PartialReduce": _partial_reduce,
+    "tpu_custom_call": _mosaic,
+    "xla_ffi_python_cpu_callback": _callback,
+}

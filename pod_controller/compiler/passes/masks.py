@@ -1,0 +1,43 @@
+"""Finds how many of its blocks splash attention computes, from the table that it skips them by."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from chip_worker.dtypes import Array
+from chip_worker.ops import movement
+from chip_worker.program import Block, Op, Value
+from pod_controller.compiler import placement as places
+from pod_controller.compiler.passes import graph
+
+_TABLE = 1  # Its place among the kernel's operands.
+
+
+def count_blocks(block: Block, given: Mapping[Value, Array]) -> Block:
+    """Gives a kernel whose table is cut from a constant the share that is not 0, as `density`."""
+    origin, ops = dict(given), []
+    for op in block.ops:
+        if op.name == "constant":
+            origin[op.result] = op["value"]
+        elif op.name == "optimization_barrier":
+            pairs = zip(op.operands, op.results, strict=True)
+            origin |= {after: origin[before] for before, after in pairs if before in origin}
+        elif op.name in movement.VIEWS and op.operands and op.operands[0] in origin:
+            origin[op.result] = origin[op.operands[0]]
+        elif op.name in ("case", "while"):
+            regions = (count_blocks(each, _passed(op, each, origin)) for each in op.regions)
+            op = dataclasses.replace(op, regions=tuple(regions))
+        elif "splash" in op.attributes and op.operands[_TABLE] in origin:
+            op = op.with_attributes(density=np.array(np.mean(origin[op.operands[_TABLE]] != 0)))
+        ops.append(op)
+    return graph.with_ops(block, ops)
+
+
+def _passed(op: Op, region: Block, origin: Mapping[Value, Array]) -> dict[Value, Array]:
+    pairs = enumerate(zip(op.operands[op.name == "case" :], region.parameters, strict=True))
+    return {
+        inside: origin[outside]
+        for at, (outside, inside) in pairs
+        if outside in origin and (op.name == "case" or places.is_invariant(op, at))
+    }
