@@ -1,5 +1,6 @@
 """A chip as a gRPC server. Ray runs one `ChipServer` in each actor."""
 
+import contextlib
 import os
 import queue
 import signal
@@ -10,7 +11,7 @@ from concurrent import futures
 import grpc
 import numpy as np
 
-from chip_worker import dtypes, encoding
+from chip_worker import dtypes, encoding, host_memory
 from chip_worker.device import Device, Work
 from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
@@ -22,14 +23,21 @@ Outbox = queue.SimpleQueue[Iterable[Reply] | None]
 
 
 class ChipServer:
-    def __init__(self, pod_json: str, chip: int, token: str, host: str = channels.LOOPBACK) -> None:
+    def __init__(self, pod_json: str, chip: int, token: str, host: str, transport: str) -> None:
+        # Threads made from here on inherit this. They wait their turn when they are woken, which
+        # saves a quarter of the time where chips outnumber cores.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         pod = Slice.from_json(pod_json)
-        router = Router(pod, chip, token)
+        router = Router(pod, chip, token, host if transport == "auto" else None)
+        keeper = host_memory.Keeper(pod.chips, router.arena.trim)
         # Each link holds a thread, and may for a while after it has been replaced. The rest serve
         # the controller, or refuse a stranger.
         threads = futures.ThreadPoolExecutor(2 * len(pod.neighbours(chip)) + 4)
         self._server = grpc.server(threads, [router.handler()], options=channels.OPTIONS)
-        chip_pb2_grpc.add_ChipServicer_to_server(_Control(chip, router, token), self._server)
+        chip_pb2_grpc.add_ChipServicer_to_server(
+            _Control(chip, router, keeper, token), self._server
+        )
         port = self._server.add_insecure_port(channels.join_address(host, 0))
         self._address = channels.join_address(host, port)
         self._server.start()
@@ -41,9 +49,10 @@ class ChipServer:
 class _Control(chip_pb2_grpc.ChipServicer):
     """Obeys the controller. Only runs wait for a device, so reads and probes overtake them."""
 
-    def __init__(self, chip: int, router: Router, token: str) -> None:
+    def __init__(self, chip: int, router: Router, keeper: host_memory.Keeper, token: str) -> None:
         self._chip = chip
         self._router = router
+        self._keeper = keeper
         self._token = token
         # Arrays never change once they are here, which lets buffers share them.
         self._buffers: dict[int, dtypes.Array] = {}
@@ -107,6 +116,8 @@ class _Control(chip_pb2_grpc.ChipServicer):
         # What a failed run never made is freed like anything else.
         for buffer in command.freed_buffers:
             self._buffers.pop(buffer, None)
+        if command.freed_buffers:
+            self._keeper.note_freeing()
         for program in command.freed_programs:
             for device in self._devices.values():
                 device.programs.pop(program, None)
@@ -122,6 +133,7 @@ class _Control(chip_pb2_grpc.ChipServicer):
 
     def _start(self, command_id: int, work: Work, outbox: Outbox) -> None:
         def respond(reply: Reply) -> None:
+            self._keeper.note_freeing()
             reply.id = command_id
             outbox.put([reply])
 

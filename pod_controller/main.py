@@ -101,7 +101,7 @@ class Controller:
             require_room_for_chips(pod)
             events.send(progress="starting Ray")
             sites = actors.start_local_ray(pod, self._folder)
-        chips = actors.Actors(pod, sites, self._token)
+        chips = actors.Actors(pod, sites, self._token, self._settings.transport)
         addresses = await chips.start(
             range(pod.chips),
             lambda count: events.send(progress=f"starting chips, {count} of {pod.chips} up"),

@@ -5,6 +5,8 @@ row of partition ids for each group, filled with -1 where groups differ in size.
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.hardware import Slice
-from chip_worker.network.exchange import Combine, Exchange, Part
+from chip_worker.network.exchange import Combine, Exchange, Part, Stream
 from chip_worker.network.plan import plan_collective
 from chip_worker.ops import regions
 from chip_worker.program import Op, Value
@@ -48,21 +50,32 @@ def payload_bytes(op: Op) -> int:
 def _part(op: Op, seat: Seat) -> tuple[Part, int]:
     group, groups = seat.groups(op)
     plan = plan_collective(op.name, seat.pod, groups, payload_bytes(op))
-    return Part(plan, group, seat.device), len(group)
+    elements = payload_bytes(op) // op.results[0].dtype.itemsize
+    return Part(plan, group, seat.device, -(-elements // len(group))), len(group)
 
 
 def _hop_combiner(op: Op) -> Combine:
     """Narrow floats travel in their own type, so each hop adds in f32 and rounds."""
-    combine, dtype = regions.combiner(op), op.operands[0].dtype
-    return lambda x, y: dtypes.narrow(combine(dtypes.widen(x), dtypes.widen(y))[0], dtype)
+    if "combiner" in op.attributes:
+        wide = dtypes.compute_dtype(op.operands[0].dtype)
+        return functools.partial(regions.COMBINERS[op["combiner"]], dtype=wide, casting="unsafe")
+    combine = regions.combiner(op)
+    return lambda x, y, out: np.copyto(out, combine(dtypes.widen(x), dtypes.widen(y))[0], "unsafe")
 
 
-def _join(pieces: list[Array]) -> Array:
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, -1)
+def _overlaps(widths: list[int], stream: Stream) -> list[tuple[int, slice, slice]]:
+    """Of arrays laid side by side, those in a stream's share: which, and the columns in each."""
+    first, last = stream.columns.start, stream.columns.stop
+    found = []
+    for at, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(widths)])):
+        low, high = max(start, first), min(end, last)
+        if low < high:
+            found.append((at, slice(low - start, high - start), slice(low - first, high - first)))
+    return found
 
 
 def _separate(joined: Array, widths: list[int]) -> list[Array]:
-    ends = np.cumsum(widths).tolist()
+    ends = itertools.accumulate(widths)
     return [joined[..., end - width : end] for end, width in zip(ends, widths, strict=True)]
 
 
@@ -80,12 +93,25 @@ def _from_rows(rows: Array, axis: int, whole: Value) -> Array:
 
 def _all_reduce(op: Op, seat: Seat) -> Collective:
     (part, size), combine = _part(op, seat), _hop_combiner(op)
-    widths = [value.size for value in op.results]
-    filler = np.zeros(-sum(widths) % size, op.results[0].dtype)
+    widths, dtype = [value.size for value in op.results], op.results[0].dtype
+    filler = np.zeros(-sum(widths) % size, dtype)
+    shape = (sum(widths) + filler.size,)
+
+    def shares(flat: Array) -> list[Array]:
+        # Every member ends with every row, so it does not matter which elements a row holds.
+        return [
+            flat[size * stream.columns.start : size * stream.columns.stop].reshape(
+                size, stream.width
+            )
+            for stream in part.streams
+        ]
 
     def all_reduce(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
-        flat = _join([x.reshape(-1) for x in operands] + ([filler] if filler.size else []))
-        total = part.run(exchange, flat.reshape(size, flat.size // size), combine).reshape(-1)
+        flat, *others = [x.reshape(-1) for x in operands]
+        if others or filler.size:
+            flat = np.concatenate([flat, *others, filler], out=exchange.empty(shape, dtype))
+        total = exchange.empty(shape, dtype)
+        part.run(exchange, shares(flat), shares(total), combine)
         return [x.reshape(y.shape) for x, y in zip(_separate(total, widths), operands, strict=True)]
 
     return all_reduce
@@ -93,23 +119,37 @@ def _all_reduce(op: Op, seat: Seat) -> Collective:
 
 def _reduce_scatter(op: Op, seat: Seat) -> Collective:
     (part, size), combine = _part(op, seat), _hop_combiner(op)
-    widths = [value.size for value in op.results]
+    widths, dtype = [value.size for value in op.results], op.results[0].dtype
+    layouts = [(np.argsort(each.ranks), _overlaps(widths, each)) for each in part.streams]
 
     def reduce_scatter(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
         rows = [_to_rows(x, axis, size) for x, axis in zip(operands, op["axes"], strict=True)]
-        pieces = _separate(part.run(exchange, _join(rows), combine), widths)
+        shares = [exchange.empty((size, stream.width), dtype) for stream in part.streams]
+        for share, (places, overlaps) in zip(shares, layouts, strict=True):
+            for at, in_operand, in_share in overlaps:
+                share[places, in_share] = rows[at][:, in_operand]
+        own = np.empty((1, sum(widths)), dtype)
+        part.run(exchange, shares, [own[:, stream.columns] for stream in part.streams], combine)
+        pieces = _separate(own, widths)
         return [x.reshape(value.shape) for x, value in zip(pieces, op.results, strict=True)]
 
     return reduce_scatter
 
 
 def _all_gather(op: Op, seat: Seat) -> Collective:
-    part, _ = _part(op, seat)
-    widths = [value.size for value in op.operands]
+    part, size = _part(op, seat)
+    widths, dtype = [value.size for value in op.operands], op.results[0].dtype
+    layouts = [(each.ranks, _overlaps(widths, each)) for each in part.streams]
 
     def all_gather(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
-        rows = part.run(exchange, _join([x.reshape(1, x.size) for x in operands]), None)
-        return list(map(_from_rows, _separate(rows, widths), op["axes"], op.results))
+        own = np.concatenate([x.reshape(1, x.size) for x in operands], 1)
+        shares = [exchange.empty((size, stream.width), dtype) for stream in part.streams]
+        part.run(exchange, [own[:, stream.columns] for stream in part.streams], shares)
+        rows = [np.empty((size, width), dtype) for width in widths]
+        for share, (ranks, overlaps) in zip(shares, layouts, strict=True):
+            for at, in_result, in_share in overlaps:
+                rows[at][ranks, in_result] = share[:, in_share]
+        return list(map(_from_rows, rows, op["axes"], op.results))
 
     return all_gather
 

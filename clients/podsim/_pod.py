@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from chip_worker.hardware import parse_slice
 from pod_proto import checkpoints, pod_pb2
-from pod_proto.settings import Settings
+from pod_proto.settings import TRANSPORTS, Settings
 from podsim import _folders, _plugin
 from podsim._client import Client
 from podsim._controller import Controller, absolute
@@ -201,7 +201,8 @@ def launch(
         num_slices: How many such slices to join over the data-centre network.
         chip: A TOML file of figures that replace the generation's own, such as `hbm_gib = 8`.
         ray_address: The `host:port` of a Ray cluster for the chips. The default is this machine.
-        transport: "grpc" keeps every byte in the links' gRPC streams, and so does "auto".
+        transport: With "auto", neighbours on one host read large payloads from shared memory.
+            "grpc" keeps every byte in the links' streams, as between hosts. Results are the same.
         state_dir: Where jobs and checkpoints are kept. Its unfinished jobs go on. The default is
             a temporary folder, which goes when the pod does.
 
@@ -209,14 +210,16 @@ def launch(
         ValueError: The slice or the chip file describes no hardware.
         PodsimError: The pod could not start, for instance because the host has too little RAM.
     """
-    if transport not in ("auto", "grpc"):
+    if transport not in TRANSPORTS:
         raise ValueError(f"transport must be 'auto' or 'grpc', not {transport!r}.")
     pod = parse_slice(slice, num_slices, chip)
-    return Pod(
-        Controller(
-            Settings(pod.to_json(), ray_address=ray_address, state_folder=absolute(state_dir))
-        )
+    settings = Settings(
+        pod.to_json(),
+        ray_address=ray_address,
+        transport=transport,
+        state_folder=absolute(state_dir),
     )
+    return Pod(Controller(settings))
 
 
 def connect(address: str | None = None) -> Pod:

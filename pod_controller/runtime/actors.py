@@ -45,11 +45,12 @@ def start_local_ray(pod: Slice, folder: Path) -> list[Site]:
 
 
 class Actors:
-    def __init__(self, pod: Slice, sites: Sequence[Site], token: str) -> None:
+    def __init__(self, pod: Slice, sites: Sequence[Site], token: str, transport: str) -> None:
         self.share_on_this_host = sum(site.is_this_host for site in sites) / len(sites)
         self._pod = pod
         self._sites = sites
         self._token = token
+        self._transport = transport
         self._class: Any = ray.remote(num_cpus=0)(ChipServer)
         self._handles: dict[int, Any] = {}  # Ray ends an actor when its last handle goes.
 
@@ -58,7 +59,9 @@ class Actors:
         for chip in chips:
             site = self._sites[chip]
             actor = self._class.options(**site.options)
-            self._handles[chip] = actor.remote(self._pod.to_json(), chip, self._token, site.host)
+            self._handles[chip] = actor.remote(
+                self._pod.to_json(), chip, self._token, site.host, self._transport
+            )
         answers = [asyncio.ensure_future(self._handles[chip].address.remote()) for chip in chips]
         pending = set(answers)
         while pending:

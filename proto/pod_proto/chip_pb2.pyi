@@ -505,20 +505,21 @@ class LinkStatus(_message.Message):
 
     NEIGHBOUR_FIELD_NUMBER: _builtins.int
     BYTES_SENT_FIELD_NUMBER: _builtins.int
-    FRAMES_SENT_FIELD_NUMBER: _builtins.int
+    BYTES_LENT_FIELD_NUMBER: _builtins.int
     neighbour: _builtins.int
     bytes_sent: _builtins.int
-    frames_sent: _builtins.int
+    bytes_lent: _builtins.int
+    """Those of them that were read from shared memory."""
     def __init__(
         self,
         *,
         neighbour: _builtins.int = ...,
         bytes_sent: _builtins.int = ...,
-        frames_sent: _builtins.int = ...,
+        bytes_lent: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_sent", b"bytes_sent", "frames_sent", b"frames_sent", "neighbour", b"neighbour"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_lent", b"bytes_lent", "bytes_sent", b"bytes_sent", "neighbour", b"neighbour"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

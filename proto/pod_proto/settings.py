@@ -7,6 +7,8 @@ from typing import Self
 
 from pod_proto import channels
 
+TRANSPORTS = ("auto", "grpc")
+
 _FILE = "settings.json"
 _DETACHED = "detached"
 
@@ -17,6 +19,7 @@ class Settings:
     estimating: bool = False  # Then the controller has no chips.
     max_steps: int | None = None
     ray_address: str | None = None
+    transport: str = "auto"  # One of TRANSPORTS.
     state_folder: str | None = None  # An absolute path.
     host: str = channels.LOOPBACK
     port: int = 0

@@ -37,7 +37,7 @@ RUNS = itertools.count(1)
 class Torus:
     def __init__(self, pod):
         self.pod = pod
-        self.routers = [Router(pod, chip, "token") for chip in range(pod.chips)]
+        self.routers = [Router(pod, chip, "token", channels.LOOPBACK) for chip in range(pod.chips)]
         self.servers, ports = [], []
         for router in self.routers:
             server = grpc.server(futures.ThreadPoolExecutor(8), [router.handler()])
@@ -46,6 +46,10 @@ class Torus:
             self.servers.append(server)
         for chip, router in enumerate(self.routers):
             router.connect({n: f"{channels.LOOPBACK}:{ports[n]}" for n in pod.neighbours(chip)})
+
+        for router in self.routers:
+            for link in router.links.values():
+                link.verify()
 
     def run(self, name, inputs, result_shape, **attributes):
         """`inputs` has an array for each device."""

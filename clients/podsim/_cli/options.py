@@ -1,7 +1,7 @@
 """What several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -20,6 +20,10 @@ ChipFile = Annotated[
 ]
 RayAddress = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Start the chips on this Ray cluster.")
+]
+Transport = Annotated[
+    Literal["auto", "grpc"],
+    typer.Option(help="With grpc, chips on one host share no memory, as between hosts."),
 ]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="The default is your only running pod.")

@@ -22,6 +22,7 @@ from podsim._cli.options import (
     NumSlices,
     RayAddress,
     SliceName,
+    Transport,
     port_option,
 )
 from podsim._client import Client
@@ -37,6 +38,7 @@ def up(
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
     ray_address: RayAddress = None,
+    transport: Transport = "auto",
     state_dir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Keep jobs and checkpoints there, beyond the pod's end."),
@@ -55,6 +57,7 @@ def up(
     settings = Settings(
         parse_slice(slice_name, num_slices, chip).to_json(),
         ray_address=ray_address,
+        transport=transport,
         state_folder=absolute(state_dir),
         host=channels.LOOPBACK if host == "localhost" else host.strip("[]"),
         port=port,

@@ -12,7 +12,15 @@ from chip_worker.hardware import parse_slice
 from pod_proto.settings import Settings
 from podsim import _html, _script, _xprof
 from podsim._cli import planning
-from podsim._cli.options import SLICE, ChipFile, NumSlices, RayAddress, SliceName, port_option
+from podsim._cli.options import (
+    SLICE,
+    ChipFile,
+    NumSlices,
+    RayAddress,
+    SliceName,
+    Transport,
+    port_option,
+)
 from podsim._client import Client
 from podsim._controller import Controller, say
 from podsim._errors import PodsimError
@@ -43,6 +51,7 @@ def run(
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
     ray_address: RayAddress = None,
+    transport: Transport = "auto",
     metrics_port: Annotated[int, port_option("Serve Prometheus's metrics there, as on 9464.")] = 0,
     report: ReportFile = None,
     trace: TraceFolder = None,
@@ -50,7 +59,8 @@ def run(
     """Run a JAX script on a new pod or a running one, and exit with its status."""
     command = _script.command(script, arguments or [], is_module)
     outputs = _Outputs(report, trace)
-    if address and (slice_name or num_slices != 1 or chip or ray_address or metrics_port):
+    is_default = num_slices == 1 and transport == "auto"
+    if address and (slice_name or chip or ray_address or metrics_port or not is_default):
         raise PodsimError("The pod at --address has its hardware already. Give only --address.")
     if address:
         with connect(address) as pod:
@@ -58,7 +68,9 @@ def run(
             outputs.deliver(pod._client, job)
     elif slice_name:
         hardware = parse_slice(slice_name, num_slices, chip).to_json()
-        settings = Settings(hardware, ray_address=ray_address, metrics_port=metrics_port)
+        settings = Settings(
+            hardware, ray_address=ray_address, transport=transport, metrics_port=metrics_port
+        )
         status, _ = _run_and_report(command, settings, outputs)
     else:
         raise PodsimError("Give --slice for a new pod, as in v5e-8, or --address of a running one.")

@@ -1,0 +1,62 @@
+"""How a chip's process uses the host's memory.
+
+Touching a fresh page costs several times as much as computing on it. So a busy chip keeps what it
+frees for the next array, and gives it back when it rests or has grown large.
+"""
+
+import ctypes
+import mmap
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+TOTAL_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+_REST_SECONDS = 5
+_KEPT_SHARE = 1 / 4  # Of the host's RAM, for all chips together.
+
+# The parameters of glibc's mallopt(3), by their numbers in malloc.h.
+_KEEPING = {
+    -1: (1 << 31) - 1,  # M_TRIM_THRESHOLD: do not shrink the heap.
+    -4: 0,  # M_MMAP_MAX: large blocks come from the heap too.
+    -8: 1,  # M_ARENA_MAX: other threads' heaps would be unmapped when empty.
+}
+
+
+class Keeper:
+    """It changes how the whole process allocates. `trim` gives back what malloc does not hold."""
+
+    def __init__(self, chips: int, trim: Callable[[], None]) -> None:
+        self._most = TOTAL_BYTES * _KEPT_SHARE / chips
+        self._trim = trim
+        self._was_used = threading.Event()
+        self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+        if self._glibc:
+            for parameter, value in _KEEPING.items():
+                self._glibc.mallopt(parameter, value)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def note_freeing(self) -> None:
+        """A large chip gives back at once, or the controller would find too little RAM."""
+        self._was_used.set()
+        if self._glibc and _resident_bytes() > self._most:
+            self._give_back()
+
+    def _watch(self) -> None:
+        while self._was_used.wait():
+            while self._was_used.is_set():
+                self._was_used.clear()
+                time.sleep(_REST_SECONDS)
+            self._give_back()
+
+    def _give_back(self) -> None:
+        self._trim()
+        if self._glibc:
+            self._glibc.malloc_trim(0)
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

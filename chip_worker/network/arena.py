@@ -1,0 +1,144 @@
+"""Memory that a chip's neighbours on the same host can read, so that a link need only point at it.
+
+It is one sparse file with no name in any folder: neighbours open it through /proc, and the kernel
+frees it with its last user, however that ends. Its first bytes are flags, one for each payload on
+loan. The sender raises a flag, and keeps the payload until the reader has lowered it.
+"""
+
+import bisect
+import collections
+import contextlib
+import math
+import mmap
+import os
+import secrets
+import threading
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from chip_worker import host_memory
+from chip_worker.dtypes import Array, DType
+from chip_worker.network.mailbox import Payload
+from chip_worker.program import Shape
+
+# A smaller payload costs less to copy through the stream than to keep account of.
+LEAST_BYTES = 32 << 10
+
+_FLAGS = 1 << 16
+
+
+class Loan(NamedTuple):
+    start: int
+    flag: int
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.invitation = ""  # What a `Window` needs. It is empty where nothing can be shared.
+        self._pages = mmap.mmap(-1, _FLAGS)
+        with contextlib.suppress(AttributeError, OSError):
+            name = f"podsim-{secrets.token_hex(8)}"
+            file = os.memfd_create(name)
+            os.ftruncate(file, host_memory.TOTAL_BYTES)
+            self._pages = mmap.mmap(file, 0)
+            self.invitation = f"{os.getpid()} {file} {name}"
+        self._address = _address_of(self._pages)
+        self._lock = threading.RLock()
+        self._gaps = [(_FLAGS, len(self._pages))]
+        self._freed: collections.deque[tuple[int, int]] = collections.deque()
+        self._spare_flags = list(reversed(range(_FLAGS)))
+        self._loans: dict[int, tuple[object, Payload]] = {}
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """An array that can be lent without a copy, if it is large and there is room."""
+        size = math.prod(shape) * dtype.itemsize
+        block = self._allocate(size) if size >= LEAST_BYTES else None
+        return np.empty(shape, dtype) if block is None else block.view(dtype).reshape(shape)
+
+    def lend(self, payload: Payload, borrower: object) -> Loan | None:
+        """None if there is no room. A payload that lies elsewhere is copied here first."""
+        if not 0 <= (start := _address_of(payload) - self._address) < len(self._pages):
+            if (block := self._allocate(len(payload))) is None:
+                return None
+            block[:] = np.frombuffer(payload, np.uint8)
+            return self.lend(block.data, borrower)
+        with self._lock:
+            if not self._spare_flags:
+                self._collect()
+            if not self._spare_flags:
+                return None
+            flag = self._spare_flags.pop()
+            self._pages[flag] = 1
+            self._loans[flag] = borrower, payload
+        return Loan(start, flag)
+
+    def write_off(self, borrower: object) -> None:
+        """Ends the loans of a reader that has died."""
+        with self._lock:
+            for flag, (holder, _) in self._loans.items():
+                if holder is borrower:
+                    self._pages[flag] = 0
+
+    def trim(self) -> None:
+        """Gives unused pages back to the host. Until then they are reused, which is far faster."""
+        with self._lock:
+            self._collect()
+            for start, end in self._gaps if self.invitation else ():
+                with contextlib.suppress(OSError):  # Some sandboxes cannot.
+                    self._pages.madvise(mmap.MADV_REMOVE, start, end - start)
+
+    def _allocate(self, size: int) -> Array | None:
+        """The first gap that fits, so that the same few pages are used over and over."""
+        taken = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._lock:
+            self._collect()
+            for at, (start, end) in enumerate(self._gaps):
+                if end - start >= taken:
+                    self._gaps[at : at + 1] = [(start + taken, end)] * (start + taken < end)
+                    block = np.frombuffer(self._pages, np.uint8, size, start)
+                    weakref.finalize(block, self._freed.append, (start, start + taken))
+                    return block
+        return None
+
+    def _collect(self) -> None:
+        for flag in [flag for flag in self._loans if not self._pages[flag]]:
+            del self._loans[flag]
+            self._spare_flags.append(flag)
+        gaps = self._gaps
+        while self._freed:
+            start, end = self._freed.popleft()
+            at = bisect.bisect(gaps, (start, end))
+            if at < len(gaps) and gaps[at][0] == end:
+                end = gaps.pop(at)[1]
+            if at and gaps[at - 1][1] == start:
+                gaps[at - 1] = gaps[at - 1][0], end
+            else:
+                gaps.insert(at, (start, end))
+
+
+class Window:
+    """A neighbour's arena, as its reader sees it."""
+
+    def __init__(self, invitation: str) -> None:
+        """Raises OSError or ValueError if the arena is not on this host, or may not be opened."""
+        process, descriptor, name = invitation.split()
+        path = Path(f"/proc/{int(process)}/fd/{int(descriptor)}")
+        if str(path.readlink()) != f"/memfd:{name} (deleted)":
+            raise FileNotFoundError(name)  # Those numbers mean something else here.
+        with path.open("r+b") as file:
+            self._flags = mmap.mmap(file.fileno(), _FLAGS)
+            self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def borrow(self, loan: Loan, size: int) -> memoryview:
+        """The loan ends when nothing refers to the payload any more."""
+        block = np.frombuffer(self._pages, np.uint8, size, loan.start)
+        weakref.finalize(block, self._flags.__setitem__, loan.flag, 0)
+        return block.data
+
+
+def _address_of(data: Payload | mmap.mmap) -> int:
+    address: int = np.frombuffer(data, np.uint8).__array_interface__["data"][0]
+    return address
