@@ -100,8 +100,8 @@ def round_to(array: Any, dtype: DType) -> Array:
 
 def as_bytes(array: Array) -> memoryview:
     """The elements in row-major order, copied only if they are not in that order already."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def from_bytes(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
-    return np.frombuffer(data, np.uint8).view(dtype).reshape(shape)
+    return np.frombuffer(data, dtype).reshape(shape)

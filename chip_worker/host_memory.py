@@ -6,14 +6,12 @@ frees for the next array, and gives it back when it rests or has grown large.
 
 import ctypes
 import mmap
-import os
 import platform
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-TOTAL_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+from chip_worker.network.arena import RAM_BYTES, Arena
 
 _REST_SECONDS = 5
 _KEPT_SHARE = 1 / 4  # Of the host's RAM, for all chips together.
@@ -27,11 +25,11 @@ _KEEPING = {
 
 
 class Keeper:
-    """It changes how the whole process allocates. `trim` gives back what malloc does not hold."""
+    """It changes how the whole process allocates."""
 
-    def __init__(self, chips: int, trim: Callable[[], None]) -> None:
-        self._most = TOTAL_BYTES * _KEPT_SHARE / chips
-        self._trim = trim
+    def __init__(self, chips: int, arena: Arena) -> None:
+        self._most = RAM_BYTES * _KEPT_SHARE / chips
+        self._arena = arena
         self._was_used = threading.Event()
         self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         if self._glibc:
@@ -42,7 +40,7 @@ class Keeper:
     def note_freeing(self) -> None:
         """A large chip gives back at once, or the controller would find too little RAM."""
         self._was_used.set()
-        if self._glibc and _resident_bytes() > self._most:
+        if self._glibc and _private_bytes() + self._arena.held_bytes() > self._most:
             self._give_back()
 
     def _watch(self) -> None:
@@ -53,10 +51,11 @@ class Keeper:
             self._give_back()
 
     def _give_back(self) -> None:
-        self._trim()
+        self._arena.trim()
         if self._glibc:
             self._glibc.malloc_trim(0)
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+def _private_bytes() -> int:
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+    return (resident - shared) * mmap.PAGESIZE

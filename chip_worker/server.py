@@ -30,7 +30,7 @@ class ChipServer:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         pod = Slice.from_json(pod_json)
         router = Router(pod, chip, token, host if transport == "auto" else None)
-        keeper = host_memory.Keeper(pod.chips, router.arena.trim)
+        keeper = host_memory.Keeper(pod.chips, router.arena)
         # Each link holds a thread, and may for a while after it has been replaced. The rest serve
         # the controller, or refuse a stranger.
         threads = futures.ThreadPoolExecutor(2 * len(pod.neighbours(chip)) + 4)

@@ -8,7 +8,6 @@ loan. The sender raises a flag, and keeps the payload until the reader has lower
 import bisect
 import collections
 import contextlib
-import math
 import mmap
 import os
 import secrets
@@ -19,13 +18,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chip_worker import host_memory
 from chip_worker.dtypes import Array, DType
 from chip_worker.network.mailbox import Payload
-from chip_worker.program import Shape
 
 # A smaller payload costs less to copy through the stream than to keep account of.
 LEAST_BYTES = 32 << 10
+
+RAM_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 _FLAGS = 1 << 16
 
@@ -41,10 +40,10 @@ class Arena:
         self._pages = mmap.mmap(-1, _FLAGS)
         with contextlib.suppress(AttributeError, OSError):
             name = f"podsim-{secrets.token_hex(8)}"
-            file = os.memfd_create(name)
-            os.ftruncate(file, host_memory.TOTAL_BYTES)
-            self._pages = mmap.mmap(file, 0)
-            self.invitation = f"{os.getpid()} {file} {name}"
+            self._file = os.memfd_create(name)
+            os.ftruncate(self._file, RAM_BYTES)
+            self._pages = mmap.mmap(self._file, 0)
+            self.invitation = f"{os.getpid()} {self._file} {name}"
         self._address = _address_of(self._pages)
         self._lock = threading.RLock()
         self._gaps = [(_FLAGS, len(self._pages))]
@@ -52,11 +51,11 @@ class Arena:
         self._spare_flags = list(reversed(range(_FLAGS)))
         self._loans: dict[int, tuple[object, Payload]] = {}
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
+    def empty(self, count: int, dtype: DType) -> Array:
         """An array that can be lent without a copy, if it is large and there is room."""
-        size = math.prod(shape) * dtype.itemsize
+        size = count * dtype.itemsize
         block = self._allocate(size) if size >= LEAST_BYTES else None
-        return np.empty(shape, dtype) if block is None else block.view(dtype).reshape(shape)
+        return np.empty(count, dtype) if block is None else block.view(dtype)
 
     def lend(self, payload: Payload, borrower: object) -> Loan | None:
         """None if there is no room. A payload that lies elsewhere is copied here first."""
@@ -81,6 +80,9 @@ class Arena:
             for flag, (holder, _) in self._loans.items():
                 if holder is borrower:
                     self._pages[flag] = 0
+
+    def held_bytes(self) -> int:
+        return os.fstat(self._file).st_blocks * 512 if self.invitation else 0
 
     def trim(self) -> None:
         """Gives unused pages back to the host. Until then they are reused, which is far faster."""

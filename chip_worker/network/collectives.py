@@ -14,7 +14,8 @@ import numpy as np
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.hardware import Slice
-from chip_worker.network.exchange import Combine, Exchange, Part, Stream
+from chip_worker.network.exchange import Exchange
+from chip_worker.network.part import Combine, Part, Share
 from chip_worker.network.plan import plan_collective
 from chip_worker.ops import regions
 from chip_worker.program import Op, Value
@@ -63,9 +64,9 @@ def _hop_combiner(op: Op) -> Combine:
     return lambda x, y, out: np.copyto(out, combine(dtypes.widen(x), dtypes.widen(y))[0], "unsafe")
 
 
-def _overlaps(widths: list[int], stream: Stream) -> list[tuple[int, slice, slice]]:
+def _overlaps(widths: list[int], share: Share) -> list[tuple[int, slice, slice]]:
     """Of arrays laid side by side, those in a stream's share: which, and the columns in each."""
-    first, last = stream.columns.start, stream.columns.stop
+    first, last = share.columns.start, share.columns.stop
     found = []
     for at, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(widths)])):
         low, high = max(start, first), min(end, last)
@@ -94,24 +95,15 @@ def _from_rows(rows: Array, axis: int, whole: Value) -> Array:
 def _all_reduce(op: Op, seat: Seat) -> Collective:
     (part, size), combine = _part(op, seat), _hop_combiner(op)
     widths, dtype = [value.size for value in op.results], op.results[0].dtype
-    filler = np.zeros(-sum(widths) % size, dtype)
-    shape = (sum(widths) + filler.size,)
-
-    def shares(flat: Array) -> list[Array]:
-        # Every member ends with every row, so it does not matter which elements a row holds.
-        return [
-            flat[size * stream.columns.start : size * stream.columns.stop].reshape(
-                size, stream.width
-            )
-            for stream in part.streams
-        ]
+    filler = np.zeros(part.size - sum(widths), dtype)
 
     def all_reduce(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
+        # Every member ends with every row, so it does not matter which elements a row holds.
         flat, *others = [x.reshape(-1) for x in operands]
-        if others or filler.size:
-            flat = np.concatenate([flat, *others, filler], out=exchange.empty(shape, dtype))
-        total = exchange.empty(shape, dtype)
-        part.run(exchange, shares(flat), shares(total), combine)
+        total = exchange.empty(part.size, dtype)
+        if others or filler.size or size == 1:
+            flat = np.concatenate([flat, *others, filler], out=total)
+        part.run(exchange, flat, total, combine)
         return [x.reshape(y.shape) for x, y in zip(_separate(total, widths), operands, strict=True)]
 
     return all_reduce
@@ -120,16 +112,16 @@ def _all_reduce(op: Op, seat: Seat) -> Collective:
 def _reduce_scatter(op: Op, seat: Seat) -> Collective:
     (part, size), combine = _part(op, seat), _hop_combiner(op)
     widths, dtype = [value.size for value in op.results], op.results[0].dtype
-    layouts = [(np.argsort(each.ranks), _overlaps(widths, each)) for each in part.streams]
+    layouts = [(share, np.argsort(share.ranks), _overlaps(widths, share)) for share in part.shares]
 
     def reduce_scatter(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
         rows = [_to_rows(x, axis, size) for x, axis in zip(operands, op["axes"], strict=True)]
-        shares = [exchange.empty((size, stream.width), dtype) for stream in part.streams]
-        for share, (places, overlaps) in zip(shares, layouts, strict=True):
+        work = exchange.empty(part.size, dtype)
+        for share, places, overlaps in layouts:
             for at, in_operand, in_share in overlaps:
-                share[places, in_share] = rows[at][:, in_operand]
-        own = np.empty((1, sum(widths)), dtype)
-        part.run(exchange, shares, [own[:, stream.columns] for stream in part.streams], combine)
+                share.rows(work)[places, in_share] = rows[at][:, in_operand]
+        part.run(exchange, work, work, combine)
+        own = np.concatenate([share.rows(work)[share.own_row] for share in part.shares])
         pieces = _separate(own, widths)
         return [x.reshape(value.shape) for x, value in zip(pieces, op.results, strict=True)]
 
@@ -139,16 +131,18 @@ def _reduce_scatter(op: Op, seat: Seat) -> Collective:
 def _all_gather(op: Op, seat: Seat) -> Collective:
     part, size = _part(op, seat)
     widths, dtype = [value.size for value in op.operands], op.results[0].dtype
-    layouts = [(each.ranks, _overlaps(widths, each)) for each in part.streams]
+    layouts = [(share, _overlaps(widths, share)) for share in part.shares]
 
     def all_gather(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
-        own = np.concatenate([x.reshape(1, x.size) for x in operands], 1)
-        shares = [exchange.empty((size, stream.width), dtype) for stream in part.streams]
-        part.run(exchange, [own[:, stream.columns] for stream in part.streams], shares)
+        own = np.concatenate([x.reshape(-1) for x in operands])
+        work = exchange.empty(part.size, dtype)
+        for share in part.shares:
+            share.rows(work)[share.own_row] = own[share.columns]
+        part.run(exchange, work, work, None)
         rows = [np.empty((size, width), dtype) for width in widths]
-        for share, (ranks, overlaps) in zip(shares, layouts, strict=True):
+        for share, overlaps in layouts:
             for at, in_result, in_share in overlaps:
-                rows[at][ranks, in_result] = share[:, in_share]
+                rows[at][share.ranks, in_result] = share.rows(work)[:, in_share]
         return list(map(_from_rows, rows, op["axes"], op.results))
 
     return all_gather

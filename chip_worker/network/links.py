@@ -40,7 +40,8 @@ class Link:
 
     def __init__(self, neighbour: int, address: str, token: str, offered: Arena | None) -> None:
         self.address = address
-        self._status = chip_pb2.LinkStatus(neighbour=neighbour)
+        self._neighbour = neighbour
+        self._bytes_sent = self._bytes_lent = 0
         self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
         self._channel = grpc.insecure_channel(address, channels.OPTIONS)
         self._arena: Arena | None = None
@@ -52,7 +53,7 @@ class Link:
         if not self._is_answered.wait(_CONNECT_SECONDS):
             raise PodError(
                 Code.UNAVAILABLE,
-                f"Chip {self._status.neighbour} at {self.address} did not answer its neighbour in "
+                f"Chip {self._neighbour} at {self.address} did not answer its neighbour in "
                 f"{_CONNECT_SECONDS} s. Nodes must be able to reach each other on any TCP port.",
             )
 
@@ -60,8 +61,8 @@ class Link:
         size, arena = len(piece), self._arena
         loan = arena.lend(piece, self) if arena and size >= LEAST_BYTES else None
         with self._counting:
-            self._status.bytes_sent += size
-            self._status.bytes_lent += size if loan else 0
+            self._bytes_sent += size
+            self._bytes_lent += size if loan else 0
         if loan:
             self._frames.put((_HEADER.pack(*label, size, offset, total, *loan), b""))
             return
@@ -78,7 +79,9 @@ class Link:
             self._arena.write_off(self)
 
     def status(self) -> chip_pb2.LinkStatus:
-        return self._status
+        return chip_pb2.LinkStatus(
+            neighbour=self._neighbour, bytes_sent=self._bytes_sent, bytes_lent=self._bytes_lent
+        )
 
     def _drain(self, token: str, offered: Arena | None) -> None:
         metadata = (*channels.credentials(token), (_ARENA, offered.invitation if offered else ""))
@@ -152,7 +155,7 @@ class Router:
         window, invitation = None, str(dict(metadata).get(_ARENA, ""))
         with contextlib.suppress(OSError, ValueError):
             window = Window(invitation)
-        context.send_initial_metadata([(_ARENA, invitation)] if window else [])
+        context.send_initial_metadata(((_ARENA, invitation),) if window else ())
         streams.receive(context, functools.partial(self._receive, window))
         return b""
 

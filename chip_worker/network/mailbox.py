@@ -1,5 +1,6 @@
 """Where messages wait for the device that they were sent to."""
 
+import queue
 import threading
 from typing import NamedTuple
 
@@ -29,13 +30,14 @@ def aborted() -> PodError:
 class Mailbox:
     def __init__(self) -> None:
         self.awaited: Label | None = None
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Cheaper than a condition.
         self._whole: dict[Label, Payload] = {}
         self._partial: dict[Label, tuple[memoryview, int]] = {}
         self._last_closed = 0
 
     def deliver(self, label: Label, piece: Payload, offset: int, total: int) -> None:
-        with self._changed:
+        with self._lock:
             if label.run <= self._last_closed:
                 return
             if len(piece) < total:
@@ -49,25 +51,31 @@ class Mailbox:
                 piece = buffer
             self._whole[label] = piece
             if label == self.awaited:
-                self._changed.notify()
+                self._wake()
 
     def take(self, label: Label) -> Payload:
         """Waits for a message. The deadline is the controller's, which can see why it is late."""
-        with self._changed:
-            self.awaited = label
-            self._changed.wait_for(lambda: label in self._whole or self.is_closed(label.run))
-            self.awaited = None
-            if label not in self._whole:
-                raise aborted()
-            return self._whole.pop(label)
+        while True:
+            with self._lock:
+                if label in self._whole:
+                    return self._whole.pop(label)
+                if self.is_closed(label.run):
+                    raise aborted()
+                self.awaited = label
+            self._bell.get()
 
     def is_closed(self, run: int) -> bool:
         return run <= self._last_closed
 
     def close(self, run: int) -> None:
         """Ends this run and all before it: their waits fail, and their messages are dropped."""
-        with self._changed:
+        with self._lock:
             self._last_closed = max(self._last_closed, run)
             self._whole = {key: x for key, x in self._whole.items() if key.run > run}
             self._partial = {key: x for key, x in self._partial.items() if key.run > run}
-            self._changed.notify()
+            if self.awaited:
+                self._wake()
+
+    def _wake(self) -> None:
+        self.awaited = None
+        self._bell.put(None)

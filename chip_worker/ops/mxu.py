@@ -80,7 +80,7 @@ def _for_blas(x: Array) -> Array:
     return np.ascontiguousarray(x)
 
 
-def _matmul(left: Array, right: Array) -> Array:
+def _matmul(left: Array, right: Array) -> Any:
     depth = left.shape[-1]
     if not 0 < left.size * right.shape[-1] <= _FEW_PRODUCTS or depth > _SHORT_SUM:
         return np.matmul(_for_blas(left), _for_blas(right))

@@ -1,0 +1,142 @@
+"""One member's part in a collective: the plan, expanded into blocks to send and to receive.
+
+All of them lie in one flat array. It has a share for each stream, and a share has a row for each
+member, in an order that makes every block contiguous. The work is done in place: a block that has
+been sent is written again only by a message that depends on its having been read.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chip_worker.dtypes import Array
+from chip_worker.network.exchange import Exchange
+from chip_worker.network.plan import Axis, Phase, Plan
+
+Combine = Callable[..., object]  # It takes two arrays and `out`, as a ufunc does.
+
+_DIRECTIONS = (1, -1)
+
+
+class Share(NamedTuple):
+    columns: slice  # Its part of what each member owns.
+    ranks: Array  # Of each row.
+    own_row: int
+
+    def rows(self, flat: Array) -> Array:
+        start, stop, count = self.columns.start, self.columns.stop, len(self.ranks)
+        return flat[count * start : count * stop].reshape(count, stop - start)
+
+    def span(self, first: int, count: int) -> tuple[int, int]:
+        """Where some of its rows are in the flat array."""
+        width = self.columns.stop - self.columns.start
+        start = len(self.ranks) * self.columns.start + first * width
+        return start, start + count * width
+
+
+class _Move(NamedTuple):
+    action: str  # "send", or the kind of phase that it is received in.
+    neighbour: int
+    step: int
+    span: tuple[int, int]
+
+
+class _Round(NamedTuple):
+    phase: Phase
+    sends: list[_Move]
+    receives: list[_Move]
+
+
+class Part:
+    def __init__(self, plan: Plan, group: Array, device: int, width: int) -> None:
+        """Each member owns `width` elements of the payload."""
+        self.size = len(group) * width
+        self.shares: list[Share] = []
+        self._members = group[plan.ranks]
+        self._place: list[int] = np.argwhere(self._members == device)[0].tolist()
+        steps, (least, more), streams = itertools.count(), divmod(width, len(plan.streams)), []
+        for at, phases in enumerate(plan.streams):
+            order = [phase.axis for phase in phases[: len(plan.axes)]]
+            order = order if phases[0].kind == "reduce" else order[::-1]
+            ranks = plan.ranks.transpose(order).ravel()
+            columns = slice(*(count * least + min(count, more) for count in (at, at + 1)))
+            share = Share(columns, ranks, group[ranks].tolist().index(device))
+            self.shares.append(share)
+            rounds: list[_Round] = []
+            for phase in phases:
+                rows = math.prod(plan.axes[at].length for at in order[order.index(phase.axis) :])
+                rounds += self._expand(phase, plan.axes[phase.axis], share, rows, steps)
+            streams.append(rounds)
+        self._moves = list(_mark_untouched(_take_turns(streams)))
+
+    def _expand(
+        self, phase: Phase, axis: Axis, share: Share, rows: int, steps: Iterator[int]
+    ) -> Iterator[_Round]:
+        """The phase deals with the `rows` rows around one's own, in a block for each member."""
+        here, first = self._place[phase.axis], share.own_row - share.own_row % rows
+        along: Any = (*self._place[: phase.axis], slice(None), *self._place[phase.axis + 1 :])
+        devices, height = self._members[along].tolist(), rows // axis.length
+
+        def block_sent(sender: int, direction: int, distance: int) -> int | None:
+            # Reducing, the block of the owner that far ahead. Gathering, one from behind.
+            offset = distance if phase.kind == "reduce" else 1 - distance
+            return axis.member(sender + direction * offset)
+
+        distances = range(1, axis.reach(phase.lean, phase.lean) + 1)
+        for distance in reversed(distances) if phase.kind == "reduce" else distances:
+            moves = _Round(phase, [], [])
+            for direction in _DIRECTIONS:
+                step = next(steps)
+                if distance > axis.reach(direction, phase.lean):
+                    continue
+                for chosen, action, sender, other in (
+                    (moves.sends, "send", here, here + direction),
+                    (moves.receives, phase.kind, here - direction, here - direction),
+                ):
+                    neighbour, block = axis.member(other), block_sent(sender, direction, distance)
+                    if neighbour is not None and block is not None:
+                        span = share.span(first + block * height, height)
+                        chosen.append(_Move(action, devices[neighbour], step, span))
+            yield moves
+
+    def run(self, exchange: Exchange, source: Array, work: Array, combine: Combine | None) -> None:
+        """`source` is only read, unless it is `work` too."""
+        for (action, neighbour, step, (start, stop)), is_untouched in self._moves:
+            own = (source if is_untouched else work)[start:stop]
+            if action == "send":
+                exchange.send(neighbour, step, own)
+            elif combine and action == "reduce":
+                theirs = exchange.borrow(neighbour, step, own.dtype, own.shape)
+                combine(theirs, own, out=work[start:stop])
+            else:
+                work[start:stop] = exchange.borrow(neighbour, step, own.dtype, own.shape)
+
+
+def _take_turns(streams: list[list[_Round]]) -> Iterator[_Move]:
+    """The moves of all streams, in an order of rounds that is the same for every member.
+
+    Streams that need the same axis wait for each other, so that their blocks share a message.
+    """
+    while streams := [rounds for rounds in streams if rounds]:
+        lead = max(streams, key=len)[0].phase
+        together: list[list[_Round]] = []
+        others: list[list[_Round]] = []
+        for rounds in streams:
+            is_alike = (rounds[0].phase.kind, rounds[0].phase.axis) == (lead.kind, lead.axis)
+            (together if is_alike else others).append(rounds)
+        yield from (move for rounds in together for move in rounds[0].sends)
+        yield from (move for rounds in together for move in rounds[0].receives)
+        streams = [rounds[1:] for rounds in together] + others  # So that these lead in a tie.
+
+
+def _mark_untouched(moves: Iterator[_Move]) -> Iterator[tuple[_Move, bool]]:
+    """Whether each move's block is still as it was given. Blocks nest, or else are apart."""
+    written: list[tuple[int, int]] = []
+    for move in moves:
+        start, stop = move.span
+        yield move, not any(low < stop and start < high for low, high in written)
+        if move.action != "send":
+            written.append(move.span)
