@@ -8,6 +8,7 @@ loan. The sender raises a flag, and keeps the payload until the reader has lower
 import bisect
 import collections
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -142,5 +143,5 @@ class Window:
 
 
 def _address_of(data: Payload | mmap.mmap) -> int:
-    address: int = np.frombuffer(data, np.uint8).__array_interface__["data"][0]
-    return address
+    """0 for what is read-only, which no part of one's own arena is."""
+    return 0 if memoryview(data).readonly else ctypes.addressof(ctypes.c_char.from_buffer(data))
