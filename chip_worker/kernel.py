@@ -45,9 +45,12 @@ class Kernel:
         register = {value: number for number, value in enumerate(values)}
         computing = [inner for inner in body.ops if inner.name != "reduce"]
         reducing = [inner for inner in body.ops if inner.name == "reduce"]
+        read = {value for inner in body.ops for value in inner.operands}
         self._steps = [
             (
-                _writing_to_out(elementwise.prepare(inner)),
+                _copy
+                if _is_plain_copy(inner, inner.result not in read)
+                else _writing_to_out(elementwise.prepare(inner)),
                 [register[value] for value in inner.operands],
                 register[inner.result],
             )
@@ -157,6 +160,17 @@ def _widened(piece: Array, buffer: Array) -> Array:
         step if stride else 0 for stride, step in zip(piece.strides, wide.strides, strict=True)
     ]
     return np.ndarray(piece.shape, wide.dtype, wide, 0, strides)
+
+
+def _is_plain_copy(op: Op, only_leaves: bool) -> bool:
+    """A value is rounded as it leaves the kernel, so a convert just before need not do it too."""
+    if op.name != "convert" or op.operands[0].dtype != np.float32:
+        return False
+    return only_leaves and dtypes.compute_dtype(op.result.dtype) == np.float32
+
+
+def _copy(*operands: Array, out: Array) -> None:
+    (out[...],) = operands
 
 
 def _writing_to_out(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -45,6 +45,10 @@ class ChipServer:
     def address(self) -> str:
         return self._address
 
+    def serve(self) -> None:
+        """Never returns. Between calls, Ray would wake this thread a hundred times a second."""
+        threading.Event().wait()
+
 
 class _Control(chip_pb2_grpc.ChipServicer):
     """Obeys the controller. Only runs wait for a device, so reads and probes overtake them."""

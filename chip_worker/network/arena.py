@@ -28,6 +28,7 @@ LEAST_BYTES = 32 << 10
 RAM_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 _FLAGS = 1 << 16
+_CLOSE_ON_EXEC = 1
 
 
 class Loan(NamedTuple):
@@ -41,7 +42,8 @@ class Arena:
         self._pages = mmap.mmap(-1, _FLAGS)
         with contextlib.suppress(AttributeError, OSError):
             name = f"podsim-{secrets.token_hex(8)}"
-            self._file = os.memfd_create(name)
+            # Conda's Python has no os.memfd_create. A failure gives -1, which ftruncate refuses.
+            self._file = ctypes.CDLL(None).memfd_create(name.encode(), _CLOSE_ON_EXEC)
             os.ftruncate(self._file, RAM_BYTES)
             self._pages = mmap.mmap(self._file, 0)
             self.invitation = f"{os.getpid()} {self._file} {name}"

@@ -51,8 +51,9 @@ def payload_bytes(op: Op) -> int:
 def _part(op: Op, seat: Seat) -> tuple[Part, int]:
     group, groups = seat.groups(op)
     plan = plan_collective(op.name, seat.pod, groups, payload_bytes(op))
-    elements = payload_bytes(op) // op.results[0].dtype.itemsize
-    return Part(plan, group, seat.device, -(-elements // len(group))), len(group)
+    itemsize = op.results[0].dtype.itemsize
+    width = -(-payload_bytes(op) // itemsize // len(group))
+    return Part(plan, group, seat.device, width, itemsize), len(group)
 
 
 def _hop_combiner(op: Op) -> Combine:
@@ -93,7 +94,7 @@ def _from_rows(rows: Array, axis: int, whole: Value) -> Array:
 
 
 def _all_reduce(op: Op, seat: Seat) -> Collective:
-    (part, size), combine = _part(op, seat), _hop_combiner(op)
+    (part, _), combine = _part(op, seat), _hop_combiner(op)
     widths, dtype = [value.size for value in op.results], op.results[0].dtype
     filler = np.zeros(part.size - sum(widths), dtype)
 
@@ -101,7 +102,7 @@ def _all_reduce(op: Op, seat: Seat) -> Collective:
         # Every member ends with every row, so it does not matter which elements a row holds.
         flat, *others = [x.reshape(-1) for x in operands]
         total = exchange.empty(part.size, dtype)
-        if others or filler.size or size == 1:
+        if others or filler.size or part.needs_copy:
             flat = np.concatenate([flat, *others, filler], out=total)
         part.run(exchange, flat, total, combine)
         return [x.reshape(y.shape) for x, y in zip(_separate(total, widths), operands, strict=True)]

@@ -18,7 +18,13 @@ from chip_worker.network.plan import Axis, Phase, Plan
 
 Combine = Callable[..., object]  # It takes two arrays and `out`, as a ufunc does.
 
+# The blocks that a member sends in a turn of a phase, in a direction.
+_Rule = Callable[[Phase, Axis, int, int, int], range]
+
 _DIRECTIONS = (1, -1)
+
+# A smaller block costs less than its message. Each link carries the same bytes either way.
+_SWEPT_BYTES = 1 << 20
 
 
 class Share(NamedTuple):
@@ -51,9 +57,10 @@ class _Round(NamedTuple):
 
 
 class Part:
-    def __init__(self, plan: Plan, group: Array, device: int, width: int) -> None:
+    def __init__(self, plan: Plan, group: Array, device: int, width: int, itemsize: int) -> None:
         """Each member owns `width` elements of the payload."""
         self.size = len(group) * width
+        self.needs_copy = len(group) == 1  # Whether `run` can work only in place.
         self.shares: list[Share] = []
         self._members = group[plan.ranks]
         self._place: list[int] = np.argwhere(self._members == device)[0].tolist()
@@ -68,37 +75,34 @@ class Part:
             rounds: list[_Round] = []
             for phase in phases:
                 rows = math.prod(plan.axes[at].length for at in order[order.index(phase.axis) :])
-                rounds += self._expand(phase, plan.axes[phase.axis], share, rows, steps)
+                axis = plan.axes[phase.axis]
+                block_bytes = rows // axis.length * least * itemsize
+                sweeps = not axis.is_ring and axis.length > 2 and block_bytes < _SWEPT_BYTES
+                self.needs_copy |= sweeps
+                rule = _swept if sweeps else _pipelined
+                rounds += self._expand(phase, axis, rule, share, rows, steps)
             streams.append(rounds)
         self._moves = list(_mark_untouched(_take_turns(streams)))
 
     def _expand(
-        self, phase: Phase, axis: Axis, share: Share, rows: int, steps: Iterator[int]
+        self, phase: Phase, axis: Axis, rule: _Rule, share: Share, rows: int, steps: Iterator[int]
     ) -> Iterator[_Round]:
         """The phase deals with the `rows` rows around one's own, in a block for each member."""
         here, first = self._place[phase.axis], share.own_row - share.own_row % rows
         along: Any = (*self._place[: phase.axis], slice(None), *self._place[phase.axis + 1 :])
         devices, height = self._members[along].tolist(), rows // axis.length
-
-        def block_sent(sender: int, direction: int, distance: int) -> int | None:
-            # Reducing, the block of the owner that far ahead. Gathering, one from behind.
-            offset = distance if phase.kind == "reduce" else 1 - distance
-            return axis.member(sender + direction * offset)
-
-        distances = range(1, axis.reach(phase.lean, phase.lean) + 1)
-        for distance in reversed(distances) if phase.kind == "reduce" else distances:
+        for turn in range(axis.reach(phase.lean, phase.lean)):
             moves = _Round(phase, [], [])
             for direction in _DIRECTIONS:
                 step = next(steps)
-                if distance > axis.reach(direction, phase.lean):
-                    continue
                 for chosen, action, sender, other in (
                     (moves.sends, "send", here, here + direction),
                     (moves.receives, phase.kind, here - direction, here - direction),
                 ):
-                    neighbour, block = axis.member(other), block_sent(sender, direction, distance)
-                    if neighbour is not None and block is not None:
-                        span = share.span(first + block * height, height)
+                    neighbour = axis.member(other)
+                    blocks = rule(phase, axis, turn, sender, direction)
+                    if neighbour is not None and blocks:
+                        span = share.span(first + blocks.start * height, len(blocks) * height)
                         chosen.append(_Move(action, devices[neighbour], step, span))
             yield moves
 
@@ -113,6 +117,25 @@ class Part:
                 combine(theirs, own, out=work[start:stop])
             else:
                 work[start:stop] = exchange.borrow(neighbour, step, own.dtype, own.shape)
+
+
+def _pipelined(phase: Phase, axis: Axis, turn: int, sender: int, direction: int) -> range:
+    """Reducing, the block of the farthest owner ahead goes first. Gathering, one's own does."""
+    is_reducing = phase.kind == "reduce"
+    distance = axis.reach(phase.lean, phase.lean) - turn if is_reducing else turn + 1
+    block = axis.member(sender + direction * (distance if is_reducing else -turn))
+    if block is None or distance > axis.reach(direction, phase.lean):
+        return range(0)
+    return range(block, block + 1)
+
+
+def _swept(phase: Phase, axis: Axis, turn: int, sender: int, direction: int) -> range:
+    """From each end of a line in turn, a member sends at once all that goes that way."""
+    if sender != (turn if direction > 0 else axis.length - 1 - turn):
+        return range(0)
+    link = sender + (direction > 0)
+    before, after = range(link), range(link, axis.length)
+    return after if (phase.kind == "reduce") == (direction > 0) else before
 
 
 def _take_turns(streams: list[list[_Round]]) -> Iterator[_Move]:
@@ -133,7 +156,7 @@ def _take_turns(streams: list[list[_Round]]) -> Iterator[_Move]:
 
 
 def _mark_untouched(moves: Iterator[_Move]) -> Iterator[tuple[_Move, bool]]:
-    """Whether each move's block is still as it was given. Blocks nest, or else are apart."""
+    """Whether each move's block is still as it was given. Unless swept, all of it is or none."""
     written: list[tuple[int, int]] = []
     for move in moves:
         start, stop = move.span

@@ -63,6 +63,8 @@ class Actors:
                 self._pod.to_json(), chip, self._token, site.host, self._transport
             )
         answers = [asyncio.ensure_future(self._handles[chip].address.remote()) for chip in chips]
+        for chip in chips:
+            self._handles[chip].serve.remote()
         pending = set(answers)
         while pending:
             report(len(answers) - len(pending))
