@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,8 @@ from podsim._callbacks import Callbacks
 from podsim._client import Client
 from podsim._errors import PodsimError
 
+_SET_TIMER_SLACK, _GET_TIMER_SLACK = 29, 30  # From linux/prctl.h.
+_SLACK_NANOSECONDS = 5_000_000
 _CONNECT_SECONDS = 10
 
 
@@ -81,9 +84,26 @@ def _register(find_client: Callable[[], Client]) -> None:
             "client": callbacks.name.encode(),
             "job": _plugin.job_at(client.address).encode(),
         }
-        return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)
+        with _late_timers():
+            return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)
 
     backend.register_backend_factory("tpu", connect, priority=500, fail_quietly=False)
+
+
+@contextlib.contextmanager
+def _late_timers() -> Iterator[None]:
+    """Lets Linux wake the threads that are made inside a few milliseconds late.
+
+    JAX's proxy client has one that looks for deleted arrays every 50 us, and each look takes a core
+    from a chip. Deletions also leave with the next request, so their order does not change.
+    """
+    control = getattr(ctypes.CDLL(None), "prctl", lambda *arguments: 0)
+    earlier = control(_GET_TIMER_SLACK)
+    control(_SET_TIMER_SLACK, ctypes.c_ulong(_SLACK_NANOSECONDS))
+    try:
+        yield
+    finally:
+        control(_SET_TIMER_SLACK, ctypes.c_ulong(earlier))
 
 
 def _no_pod() -> Any:
