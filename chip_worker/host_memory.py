@@ -4,6 +4,7 @@ Touching a fresh page costs several times as much as computing on it. So a busy 
 frees for the next array, and gives it back when it rests or has grown large.
 """
 
+import contextlib
 import ctypes
 import mmap
 import platform
@@ -15,6 +16,7 @@ from chip_worker.network.arena import RAM_BYTES, Arena
 
 _REST_SECONDS = 5
 _KEPT_SHARE = 1 / 4  # Of the host's RAM, for all chips together.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 # The parameters of glibc's mallopt(3), by their numbers in malloc.h.
 _KEEPING = {
@@ -28,7 +30,7 @@ class Keeper:
     """It changes how the whole process allocates."""
 
     def __init__(self, chips: int, arena: Arena) -> None:
-        self._most = RAM_BYTES * _KEPT_SHARE / chips
+        self._most = _usable_bytes() * _KEPT_SHARE / chips
         self._arena = arena
         self._was_used = threading.Event()
         self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -54,6 +56,13 @@ class Keeper:
         self._arena.trim()
         if self._glibc:
             self._glibc.malloc_trim(0)
+
+
+def _usable_bytes() -> int:
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            return min(RAM_BYTES, int(Path(file).read_text()))
+    return RAM_BYTES
 
 
 def _private_bytes() -> int:

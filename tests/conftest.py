@@ -43,7 +43,7 @@ def small_chip(tmp_path_factory):
 @pytest.fixture
 def small_service(pods, small_chip):
     """Four chips without wraparound, of two devices that have 64 MiB of HBM and 256 KiB of VMEM."""
-    return pods("v3-8", chip=small_chip)
+    return pods("v3-8", chip=small_chip, transport="grpc")
 
 
 @pytest.fixture

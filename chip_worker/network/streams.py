@@ -61,11 +61,12 @@ class Sender:
 
 def receive(context: grpc.ServicerContext, consume: Callable[[bytes], None]) -> None:
     """Returns when the stream ends. `consume` runs on the server's own thread, and may not wait."""
-    call, ended = context._rpc_event.call, threading.Event()  # type: ignore[attr-defined]
+    ended = threading.Event()
+    _ask(context._rpc_event.call, consume, ended)  # type: ignore[attr-defined]
+    ended.wait()
 
-    def ask() -> None:
-        call.start_server_batch((cygrpc.ReceiveMessageOperation(_NO_FLAGS),), on_message)
 
+def _ask(call: Any, consume: Callable[[bytes], None], ended: threading.Event) -> None:
     def on_message(event: Any) -> tuple[None, tuple[()]]:
         message = event.batch_operations[0].message()
         try:
@@ -73,11 +74,10 @@ def receive(context: grpc.ServicerContext, consume: Callable[[bytes], None]) -> 
                 ended.set()
             else:
                 consume(message)
-                ask()
+                _ask(call, consume, ended)
         except Exception:  # It would end the thread, and with it the whole server.
             logging.exception("A link carried a message that could not be read.")
             ended.set()
         return None, ()
 
-    ask()
-    ended.wait()
+    call.start_server_batch((cygrpc.ReceiveMessageOperation(_NO_FLAGS),), on_message)

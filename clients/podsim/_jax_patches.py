@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax._src import callback, config, dispatch, pjit
-from jax._src.interpreters import pxla
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import mlir, pxla
 from jax.extend import backend
 from jaxlib import utils, xla_client
 
@@ -25,6 +27,10 @@ CALLBACK_TARGET = b"xla_ffi_python_cpu_callback"
 # Programs name these by index. None is dropped, since a run can outlive its jitted function.
 host_functions: list[Callable[..., Sequence[Any]]] = []
 
+_TABLE_BYTES = 1 << 20
+_tables: dict[int, Any] = {}  # By the id of the JAX array that each was sent as.
+
+_embed_as_read = mlir.get_constant_handler(ArrayImpl)
 _originals: dict[tuple[Any, str], Any] = {}
 
 
@@ -42,6 +48,7 @@ def install(client: "Client", on_callback: Callable[[], None]) -> None:
     _patch(callback, "emit_python_callback", functools.partial(_as_custom_call, on_callback))
     _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
     _patch(xla_client, "batched_device_put", _copying_host_arrays)
+    mlir.register_constant_handler(ArrayImpl, _embed)
     _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
     _patch(pjit, "_get_fastpath_data", _unless_arguments_are_on_host)
     # The C++ path of an ahead-of-time executable is chosen before any argument is seen.
@@ -85,13 +92,27 @@ def _as_custom_call(
             on_callback()
             cpu = backend.get_backend("cpu")
             module = module.replace(platforms=("cpu",), backend=cpu, host_callbacks=host_functions)
-        return original(context.replace(module_context=module), *arguments, **options)
+        first = len(host_functions)
+        emitted = original(context.replace(module_context=module), *arguments, **options)
+        # They are called on another thread, which lacks this one's settings.
+        with_types = functools.partial(_with_x64, bool(config.enable_x64.value))
+        host_functions[first:] = map(with_types, host_functions[first:])
+        return emitted
 
     return emit
 
 
+def _with_x64(is_on: bool, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with jax.enable_x64(is_on):
+            return function(*arguments)
+
+    return call
+
+
 def remove() -> None:
     dispatch.runtime_tokens.clear()  # JAX would wait at exit for effects on a pod that has gone.
+    mlir.register_constant_handler(ArrayImpl, _embed_as_read)
     while _originals:
         (owner, name), original = _originals.popitem()
         setattr(owner, name, original)
@@ -148,14 +169,34 @@ def _copying_host_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def put(aval: Any, sharding: Any, shards: Any, devices: Any, *rest: Any, **options: Any) -> Any:
-        if devices and devices[0].platform == "tpu":
-            # One copy serves all replicas, so that the client still sends it only once.
-            distinct = {id(shard): shard for shard in shards}
-            copies = {key: _own_copy(shard) for key, shard in distinct.items()}
-            shards = [copies[id(shard)] for shard in shards]
-        return original(aval, sharding, shards, devices, *rest, **options)
+        if not devices or devices[0].platform != "tpu":
+            return original(aval, sharding, shards, devices, *rest, **options)
+        # One copy serves all replicas, so that the client still sends it only once.
+        distinct = {id(shard): shard for shard in shards}
+        copies = {key: _own_copy(shard) for key, shard in distinct.items()}
+        shards = [copies[id(shard)] for shard in shards]
+        array = original(aval, sharding, shards, devices, *rest, **options)
+        if _is_table(shards[0]) and shards[0].shape == aval.shape:
+            _tables[id(array)] = shards[0]
+            weakref.finalize(array, _tables.pop, id(array))
+        return array
 
     return put
+
+
+def _is_table(x: Any) -> bool:
+    return (
+        isinstance(x, np.ndarray | np.generic)
+        and x.dtype.kind in "biu"
+        and x.nbytes <= _TABLE_BYTES
+    )
+
+
+def _embed(x: Any, aval: Any) -> Any:
+    """JAX reads back the arrays that a function closes over, and an estimate answers zeros. Those
+    that can change the cost (bounds, flags and masks) are embedded as they were sent instead.
+    """
+    return mlir.ir_constant(_tables[id(x)]) if id(x) in _tables else _embed_as_read(x, aval)
 
 
 def _own_copy(shard: Any) -> Any:

@@ -33,9 +33,8 @@ def _check_exists(target: str, is_module: bool) -> None:
     """Finds a mistyped name before the user has waited for a pod."""
     if not is_module:
         if not Path(target).exists():
-            raise PodsimError(
-                f"There is no script {target!r} in {Path.cwd()}. For a module, use -m."
-            )
+            advice = "Leave it out" if target.startswith("python") else "For a module, use -m"
+            raise PodsimError(f"There is no script {target!r} in {Path.cwd()}. {advice}.")
         return
     top = target.partition(".")[0]
     is_here = importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())])

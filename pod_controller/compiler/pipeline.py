@@ -20,7 +20,14 @@ from pod_controller.compiler import placement as places
 from pod_controller.compiler.cost import mosaic
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.schedule import Schedule
-from pod_controller.compiler.frontend import attributes, importer, offload, partition, sources
+from pod_controller.compiler.frontend import (
+    attributes,
+    custom_calls,
+    importer,
+    offload,
+    partition,
+    sources,
+)
 from pod_controller.compiler.passes import graph, masks
 from pod_controller.compiler.placement import Placement
 from pod_proto import compiler_pb2
@@ -78,6 +85,7 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
     with make_ir_context() as context:
         whole, layout = _deserialize(context, request.module), None
         artifact = request.module
+        custom_calls.refuse_what_needs_the_client(whole, artifact)
         if request.HasField("step"):
             from pod_controller.compiler.sharding import annotate  # SciPy would delay every start.
 

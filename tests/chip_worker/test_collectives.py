@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from chip_worker.hardware import parse_slice
-from chip_worker.network import collectives
+from chip_worker.network import collectives, part
 from chip_worker.network.exchange import Exchange
 from chip_worker.network.links import Router
 from chip_worker.network.plan import plan_collective
@@ -91,6 +91,13 @@ def torus(request):
         server.stop(None)
 
 
+@pytest.fixture(params=["swept", "pipelined"])
+def lines(request, monkeypatch):
+    """Without this, no block here would be large enough to be sent alone along a line."""
+    if request.param == "pipelined":
+        monkeypatch.setattr(part, "_SWEPT_BYTES", 0)
+
+
 def random_groups(random, pod):
     """Sub-grids in any order of axes, or groups with no shape at all."""
     ids = np.arange(pod.devices)
@@ -133,7 +140,7 @@ def cases(torus, divisible):
 
 
 @pytest.mark.parametrize(("combiner", "reduce"), [("add", np.sum), ("maximum", np.max)])
-def test_all_reduce(torus, combiner, reduce):
+def test_all_reduce(torus, lines, combiner, reduce):
     for groups, inputs, _ in cases(torus, divisible=False):
         check(
             torus,
@@ -145,7 +152,7 @@ def test_all_reduce(torus, combiner, reduce):
         )
 
 
-def test_reduce_scatter(torus):
+def test_reduce_scatter(torus, lines):
     def reference(x, axis):
         return np.split(x.sum(0), len(x), axis)
 
@@ -154,7 +161,7 @@ def test_reduce_scatter(torus):
         check(torus, "reduce_scatter", inputs, groups, expected, combiner="add", axes=(axis,))
 
 
-def test_all_gather(torus):
+def test_all_gather(torus, lines):
     def reference(x, axis):
         return [np.concatenate(x, axis)] * len(x)
 

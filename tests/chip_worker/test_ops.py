@@ -95,6 +95,19 @@ def test_booleans():
     assert_matches_cpu(logic, x, y)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32", "bfloat16", "int8"])
+def test_a_large_select_keeps_every_value(dtype):
+    x, y = (normal(96, 128, seed=seed) * 50 for seed in range(2))
+    if "float" in dtype:
+        x[::3, ::5], y[::5, ::3] = np.nan, -np.inf
+    x, y, mask = x.astype(jnp.dtype(dtype)), y.astype(jnp.dtype(dtype)), normal(96, 128, seed=2) > 0
+
+    def choose(mask, x, y):
+        return jnp.where(mask, x, y), jnp.where(mask[0], x.reshape(128, 96).T, y[1, 1])
+
+    assert_matches_cpu(choose, mask, x, y, tolerance=0)
+
+
 @pytest.mark.parametrize("dtype", NARROW_FLOATS)
 def test_narrow_floats_round_once_for_each_op(dtype):
     x, y = normal(200, dtype=jnp.dtype(dtype)), normal(200, seed=1, dtype=jnp.dtype(dtype))

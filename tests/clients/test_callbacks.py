@@ -119,6 +119,11 @@ def test_an_estimate_counts_the_trip_to_the_host():
     assert printing > 10 * plain
 
 
+def test_a_callback_has_the_types_of_its_caller(pod, x64):
+    x = np.array([1 + 1e-12])
+    assert jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(x) == -x
+
+
 def test_checkify(pod):
     def pick(x, at):
         checkify.check(x.sum() > 0, "the sum is {}", x.sum())

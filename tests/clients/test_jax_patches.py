@@ -54,7 +54,7 @@ def test_arrays_cross_between_the_host_and_the_pod(pod):
         assert next(iter(moved.devices())).platform == "tpu"
         np.testing.assert_array_equal(moved, x)
     with jax.default_device(jax.devices("cpu")[0]):
-        spectrum = jnp.fft.fft(jnp.abs(moved))  # As the error for an unsupported op advises.
+        spectrum = jnp.fft.fft(jnp.abs(moved))
     np.testing.assert_allclose(spectrum, np.fft.fft(abs(x)), atol=1e-5)
 
 

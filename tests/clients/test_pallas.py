@@ -66,7 +66,7 @@ def test_any_other_kernel_is_reported_as_not_costed(tmp_path):
             result[...] = 2 * x[...]
 
         x = jnp.ones((8, 128))
-        pl.pallas_call(double, out_shape=x)(x).block_until_ready()
+        pl.pallas_call(double, out_shape=x, name="splash_mha_fwd_of_my_own")(x).block_until_ready()
     """
     report = tmp_path / "report.json"
     options = "--slice", "v5e-1", "--report", report
@@ -75,6 +75,28 @@ def test_any_other_kernel_is_reported_as_not_costed(tmp_path):
     assert "script.py:9 is not costed" in result.stderr
     programs = json.loads(report.read_text())["programs"]
     assert any("not costed" in note for each in programs for note in each["assumptions"])
+
+
+def test_a_script_keeps_the_masks_and_bounds_that_it_closes_over(tmp_path):
+    script = """
+        import jax, jax.numpy as jnp
+        from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+        mask = splash.MultiHeadMask([splash.CausalMask((1024, 1024))] * 4)
+        kernel, turns = splash.make_splash_mha(mask, head_shards=1, q_seq_shards=1), jnp.array(3)
+
+        @jax.jit
+        def layers(x):
+            return jax.lax.fori_loop(0, turns, lambda _, x: kernel(x, x, x), x)
+
+        print(int(layers(jnp.ones((4, 1024, 128), "bfloat16"))[0, 0, 0]), int(turns))
+    """
+    report = tmp_path / "report.json"
+    options = "--slice", "v5e-1", "--report", report
+    result = podsim_command("estimate", *options, write_script(tmp_path, script))
+    assert result.stdout == "0 0\n", result.stderr
+    flops = json.loads(report.read_text())["programs"][0]["flops"]
+    assert flops == 3 * (4 * 4 * 1024**2 * 128) * 36 / 64
 
 
 def attention(mask, *, fused=False):

@@ -99,3 +99,18 @@ def test_collectives_on_a_shuffled_mesh(pod, name):
         return per_device(COLLECTIVES[name], jax.sharding.Mesh(devices, ("a", "b")))(normal(16, 24))
 
     assert_close(on("tpu"), on("cpu"))
+
+
+def test_an_array_that_a_loop_sends_and_then_updates_arrives_as_it_was(pod):
+    def count(x):
+        def continues(state):
+            turn, filled = state
+            seen = lax.ppermute(filled, "a", [(0, 1)])
+            return (turn < 20) & ((lax.axis_index("a") != 1) | (seen.sum() == turn))
+
+        def fill(state):
+            return state[0] + 1, lax.dynamic_update_slice(state[1], jnp.ones(1), (state[0],))
+
+        return lax.while_loop(continues, fill, (0, x))[0][None]
+
+    assert per_device(count, make_mesh(a=4))(np.zeros(4096, np.float32)).tolist() == [20] * 4

@@ -37,6 +37,15 @@ def test_an_unsupported_op_is_named_with_its_line(pod):
     assert_usable()
 
 
+def test_what_the_partitioner_would_ask_the_client_is_refused(pod):
+    def inspect(x):
+        jax.debug.inspect_array_sharding(x, callback=print)
+        return x + 1
+
+    with pytest.raises(JaxRuntimeError, match=f"UNIMPLEMENTED.*inspecting.*{this_line(inspect)}"):
+        jax.jit(inspect)(put(np.ones(8, np.float32), make_mesh(a=8), "a"))
+
+
 def test_a_crashed_partitioner_is_reported_and_replaced(pod):
     worker = pod_process(pod, "pod_controller.compiler.worker")
     lowered = jax.jit(lambda x: x * 1234.5).lower(np.ones(3, np.float32))

@@ -29,7 +29,7 @@ from podsim._report import Report
 
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A path, or with -m a module.")]
 ScriptArguments = Annotated[
-    list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the script.")
+    list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the script.")
 ]
 IsModule = Annotated[bool, typer.Option("-m", help="Run SCRIPT as `python -m` does.")]
 ReportFile = Annotated[
@@ -79,7 +79,7 @@ def run(
 
 def estimate(
     slice_name: SliceName,
-    script: Annotated[str | None, typer.Argument(metavar="[SCRIPT]")] = None,
+    script: Annotated[str | None, typer.Argument(metavar="SCRIPT")] = None,
     arguments: ScriptArguments = None,
     is_module: IsModule = False,
     num_slices: NumSlices = 1,

@@ -14,7 +14,7 @@ _LISTED_CHIPS = 256
 
 def slices(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="A slice, or a generation such as v5p.")
+        str | None, typer.Argument(metavar="NAME", help="A slice, or a generation such as v5p.")
     ] = None,
     as_json: AsJson = False,
     num_slices: NumSlices = 1,

@@ -37,7 +37,7 @@ def caveat(op: Op) -> str | None:
         return (
             None
             if "density" in op.attributes
-            else f"The mask of the splash attention{used_at(op.source)} is not a constant, so no "
+            else f"The mask of the splash attention{used_at(op.source)} is not known, so no "
             "block is assumed to be skipped."
         )
     if "flops" in op.attributes:
@@ -51,8 +51,7 @@ def caveat(op: Op) -> str | None:
 def _splash(op: Op, chip: Chip) -> Demand:
     """The products of flash attention (Dao 2023, arXiv 2307.08691, algorithms 1 and 2)."""
     phase = op["splash"]
-    suffix = "" if phase == "fwd" else f"_{phase}"
-    rows, columns = op[f"block_q{suffix}"], op[f"block_kv{suffix}"]
+    rows, columns = op["block_q"], op["block_kv"]
     query, key, value = [x for x in op.operands if dtypes.kind(x.dtype) == "f"][:3]
     depth, width = (
         x.shape[-1 if op[layout] == _HEAD_DIMENSION_MINOR else -2]

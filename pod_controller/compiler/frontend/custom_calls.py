@@ -1,16 +1,47 @@
 """The custom calls in JAX's programs for a TPU, as ops of our own."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
 from typing import Any
 
-from chip_worker.errors import unsupported
+from jax.extend.mlir import ir
+
+from chip_worker.errors import Code, PodError, unsupported, used_at
+from pod_controller.compiler.frontend.sources import user_line
 
 Described = tuple[str, dict[str, Any]]  # An op's name and attributes.
 
 # These only advise XLA, and return their operand.
 ANNOTATIONS = ("LayoutConstraint", "MoveToDevice", "MoveToHost")
+
+
+# XLA's partitioner would call Python objects for these, and those are in the client.
+_NEED_THE_CLIENT = {
+    "CustomSPMDPartitioning": "`custom_partitioning`{}. Use jax.shard_map",
+    "InspectSharding": "inspecting a sharding under jit{}. Return the array, and print its sharding",
+}
+
+
+def refuse_what_needs_the_client(module: Any, artifact: bytes) -> None:
+    """`artifact` is `module` serialized, and far quicker to search."""
+    for target, advice in _NEED_THE_CLIENT.items():
+        for call in calls_of(module, target) if target.encode() in artifact else ():
+            what = advice.format(used_at(user_line(call.location)))
+            raise PodError(Code.UNIMPLEMENTED, f"podsim does not support {what}.")
+
+
+def calls_of(module: Any, target: str) -> list[Any]:
+    calls = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == target:
+            calls.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return calls
 
 
 def describe(call: Any, symbols: Any, source: str) -> Described:
@@ -42,10 +73,13 @@ def _mosaic(call: Any, symbols: Any) -> Described:
     config = json.loads(call.attributes["backend_config"].value)["custom_call_config"]
     attributes = {name: int(count) for name, count in config.get("cost_estimate", {}).items()}
     if splash := re.search(r"splash_m[hq]a_(fwd|dq|dkv)", str(call.location)):
-        metadata = json.loads(call.attributes["mhlo.frontend_attributes"]["kernel_metadata"].value)
-        sizes = json.loads(metadata["xprof_metadata"])
-        attributes |= {name: size for name, size in sizes.items() if size is not None}
-        return "mosaic", attributes | {"splash": splash[1]}
+        with contextlib.suppress(KeyError):  # Other kernels take that name too.
+            metadata = call.attributes["mhlo.frontend_attributes"]["kernel_metadata"].value
+            sizes = json.loads(json.loads(metadata)["xprof_metadata"])
+            suffix = "" if splash[1] == "fwd" else f"_{splash[1]}"
+            blocks = {f"block_{side}": sizes[f"block_{side}{suffix}"] for side in ("q", "kv")}
+            layouts = {name: sizes[name] for name in ("q_layout", "v_layout")}
+            attributes |= {"splash": splash[1], **blocks, **layouts}
     return "mosaic", attributes
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from pod_controller.compiler.frontend import custom_calls
+
 _CALL = "annotate_device_placement"
 _ATTRIBUTES = "mhlo.frontend_attributes"
 _KEY = "podsim_transfer"
@@ -17,18 +19,7 @@ def protect_transfers(module: Any, artifact: bytes) -> bytes:
     """`artifact`, which is `module` serialized, with its moves replaced. It changes `module`."""
     if _CALL.encode() not in artifact:
         return artifact
-    calls = []
-
-    def visit(operation: Any) -> Any:
-        target = (
-            operation.name == "stablehlo.custom_call" and operation.attributes["call_target_name"]
-        )
-        if target and target.value == _CALL:
-            calls.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    for call in calls:
+    for call in custom_calls.calls_of(module, _CALL):
         memory_kind = call.attributes[_ATTRIBUTES]["_xla_buffer_placement"].value
         name = "to_device" if memory_kind == "device" else "to_host"
         with ir.InsertionPoint(call), call.location:

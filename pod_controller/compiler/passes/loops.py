@@ -74,10 +74,12 @@ def update_in_place(block: Block) -> Block:
 def _in_place(loop: Op) -> Op:
     condition, body = loop.regions
     producer, uses = graph.producers(body.ops), graph.use_counts(body)
+    tested = graph.use_counts(condition)
     updates = {
         producer[after]: at
         for at, (before, after) in enumerate(zip(body.parameters, body.results, strict=True))
         if uses[before] == uses[after] == 1
+        and not tested[condition.parameters[at]]  # It could be sent, and still be on its way.
         and after in producer
         and producer[after].name == "dynamic_update_slice"
         and producer[after].operands[0] is before

@@ -29,7 +29,9 @@ def count_blocks(block: Block, given: Mapping[Value, Array]) -> Block:
             regions = (count_blocks(each, _passed(op, each, origin)) for each in op.regions)
             op = dataclasses.replace(op, regions=tuple(regions))
         elif "splash" in op.attributes and op.operands[_TABLE] in origin:
-            op = op.with_attributes(density=np.array(np.mean(origin[op.operands[_TABLE]] != 0)))
+            # A table of zeros is one that the script computed, and an estimate did not.
+            if density := np.mean(origin[op.operands[_TABLE]] != 0):
+                op = op.with_attributes(density=np.array(density))
         ops.append(op)
     return graph.with_ops(block, ops)
 
