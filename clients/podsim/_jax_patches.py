@@ -12,6 +12,7 @@ import numpy as np
 from jax._src import callback, config, dispatch, pjit
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
+from jax._src.lax import lax
 from jax.extend import backend
 from jaxlib import utils, xla_client
 
@@ -28,7 +29,7 @@ CALLBACK_TARGET = b"xla_ffi_python_cpu_callback"
 host_functions: list[Callable[..., Sequence[Any]]] = []
 
 _TABLE_BYTES = 1 << 20
-_tables: dict[int, Any] = {}  # By the id of the JAX array that each was sent as.
+_tables: dict[int, Any] = {}  # By the id of the JAX array that was made of each.
 
 _embed_as_read = mlir.get_constant_handler(ArrayImpl)
 _originals: dict[tuple[Any, str], Any] = {}
@@ -48,6 +49,7 @@ def install(client: "Client", on_callback: Callable[[], None]) -> None:
     _patch(callback, "emit_python_callback", functools.partial(_as_custom_call, on_callback))
     _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
     _patch(xla_client, "batched_device_put", _copying_host_arrays)
+    _patch(lax, "stage", _keeping_tables)
     mlir.register_constant_handler(ArrayImpl, _embed)
     _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
     _patch(pjit, "_get_fastpath_data", _unless_arguments_are_on_host)
@@ -169,34 +171,35 @@ def _copying_host_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def put(aval: Any, sharding: Any, shards: Any, devices: Any, *rest: Any, **options: Any) -> Any:
-        if not devices or devices[0].platform != "tpu":
-            return original(aval, sharding, shards, devices, *rest, **options)
-        # One copy serves all replicas, so that the client still sends it only once.
-        distinct = {id(shard): shard for shard in shards}
-        copies = {key: _own_copy(shard) for key, shard in distinct.items()}
-        shards = [copies[id(shard)] for shard in shards]
-        array = original(aval, sharding, shards, devices, *rest, **options)
-        if _is_table(shards[0]) and shards[0].shape == aval.shape:
-            _tables[id(array)] = shards[0]
-            weakref.finalize(array, _tables.pop, id(array))
-        return array
+        if devices and devices[0].platform == "tpu":
+            # One copy serves all replicas, so that the client still sends it only once.
+            distinct = {id(shard): shard for shard in shards}
+            copies = {key: _own_copy(shard) for key, shard in distinct.items()}
+            shards = [copies[id(shard)] for shard in shards]
+        return original(aval, sharding, shards, devices, *rest, **options)
 
     return put
 
 
-def _is_table(x: Any) -> bool:
-    return (
-        isinstance(x, np.ndarray | np.generic)
-        and x.dtype.kind in "biu"
-        and x.nbytes <= _TABLE_BYTES
-    )
+def _keeping_tables(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`stage` is what `jnp.array` and `jnp.asarray` call when they convert nothing."""
+
+    def stage(x: Any) -> Any:
+        array = original(x)
+        is_new = isinstance(x, int | np.generic | np.ndarray) and type(array) is ArrayImpl
+        if is_new and array.dtype.kind in "biu" and array.nbytes <= _TABLE_BYTES:
+            _tables[id(array)] = np.array(x).astype(array.dtype)
+            weakref.finalize(array, _tables.pop, id(array))
+        return array
+
+    return stage
 
 
-def _embed(x: Any, aval: Any) -> Any:
+def _embed(val: Any, aval: Any) -> Any:
     """JAX reads back the arrays that a function closes over, and an estimate answers zeros. Those
-    that can change the cost (bounds, flags and masks) are embedded as they were sent instead.
+    that can change the cost (flags and masks) are embedded as they were sent instead.
     """
-    return mlir.ir_constant(_tables[id(x)]) if id(x) in _tables else _embed_as_read(x, aval)
+    return mlir.ir_constant(_tables[id(val)]) if id(val) in _tables else _embed_as_read(val, aval)
 
 
 def _own_copy(shard: Any) -> Any:

@@ -109,7 +109,7 @@ def test_an_array_that_a_loop_sends_and_then_updates_arrives_as_it_was(pod):
             return (turn < 20) & ((lax.axis_index("a") != 1) | (seen.sum() == turn))
 
         def fill(state):
-            return state[0] + 1, lax.dynamic_update_slice(state[1], jnp.ones(1), (state[0],))
+            return state[0] + 1, lax.dynamic_update_slice(state[1], np.ones(1, "f4"), (state[0],))
 
         return lax.while_loop(continues, fill, (0, x))[0][None]
 

@@ -20,7 +20,7 @@ ANNOTATIONS = ("LayoutConstraint", "MoveToDevice", "MoveToHost")
 # XLA's partitioner would call Python objects for these, and those are in the client.
 _NEED_THE_CLIENT = {
     "CustomSPMDPartitioning": "`custom_partitioning`{}. Use jax.shard_map",
-    "InspectSharding": "inspecting a sharding under jit{}. Return the array, and print its sharding",
+    "InspectSharding": "inspecting a sharding under jit{}. Return the array, and look at it then",
 }
 
 
@@ -71,7 +71,8 @@ def _partial_reduce(call: Any, symbols: Any) -> Described:
 def _mosaic(call: Any, symbols: Any) -> Described:
     """A Pallas kernel, with whatever it says of its cost."""
     config = json.loads(call.attributes["backend_config"].value)["custom_call_config"]
-    attributes = {name: int(count) for name, count in config.get("cost_estimate", {}).items()}
+    estimate = config.get("cost_estimate", {})
+    attributes: dict[str, Any] = {name: int(count) for name, count in estimate.items()}
     if splash := re.search(r"splash_m[hq]a_(fwd|dq|dkv)", str(call.location)):
         with contextlib.suppress(KeyError):  # Other kernels take that name too.
             metadata = call.attributes["mhlo.frontend_attributes"]["kernel_metadata"].value

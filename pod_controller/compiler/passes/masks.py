@@ -30,8 +30,8 @@ def count_blocks(block: Block, given: Mapping[Value, Array]) -> Block:
             op = dataclasses.replace(op, regions=tuple(regions))
         elif "splash" in op.attributes and op.operands[_TABLE] in origin:
             # A table of zeros is one that the script computed, and an estimate did not.
-            if density := np.mean(origin[op.operands[_TABLE]] != 0):
-                op = op.with_attributes(density=np.array(density))
+            density = np.mean(origin[op.operands[_TABLE]] != 0)
+            op = op.with_attributes(density=np.array(density)) if density else op
         ops.append(op)
     return graph.with_ops(block, ops)
 
