@@ -22,7 +22,6 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _KEEPING = {
     -1: (1 << 31) - 1,  # M_TRIM_THRESHOLD: do not shrink the heap.
     -4: 0,  # M_MMAP_MAX: large blocks come from the heap too.
-    -8: 1,  # M_ARENA_MAX: other threads' heaps would be unmapped when empty.
 }
 
 

@@ -25,6 +25,7 @@ _LOCAL = {
     "RAY_kill_worker_timeout_milliseconds": "200",  # A frozen chip cannot end gracefully.
     # podsim refuses work that the host has no RAM for. Ray would kill a chip instead.
     "RAY_memory_monitor_refresh_ms": "0",
+    "MALLOC_ARENA_MAX": "1",  # Of other heaps, up to 64 MiB each can never be given back.
     # Nothing reads Ray's own reports, which every chip would keep making.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

@@ -87,6 +87,8 @@ class Torus:
 def torus(request):
     torus = Torus(parse_slice(*request.param))
     yield torus
+    for link in (link for router in torus.routers for link in router.links.values()):
+        link.close()
     for server in torus.servers:
         server.stop(None)
 
