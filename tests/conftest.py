@@ -6,8 +6,12 @@ import jax
 import pytest
 
 import podsim
+from pod_controller.compiler import process
 
 jax.config.update("jax_num_cpu_devices", 8)  # For references that need a mesh.
+
+# Some tests partition in this process, where each reference compiled for the CPU counts as well.
+process.MOST_PROGRAMS = 8192
 
 
 @pytest.fixture(scope="session")

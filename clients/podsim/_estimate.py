@@ -76,10 +76,6 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes
     return mlir.serialize_portable_artifact(module, stablehlo.get_current_version(), True), mesh
 
 
-def estimate_module(module: bytes, pod: Slice, devices: Sequence[int]) -> Report:
-    return client().estimate(request_for(module, pod, devices))
-
-
 def request_for(module: bytes, pod: Slice, devices: Sequence[int]) -> CompileRequest:
     return CompileRequest(
         module=module,
