@@ -27,7 +27,7 @@ LEAST_BYTES = 32 << 10
 
 RAM_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
-_FLAGS = 1 << 16
+_FLAGS = mmap.PAGESIZE  # When all are raised, payloads go through the stream.
 _CLOSE_ON_EXEC = 1
 
 
