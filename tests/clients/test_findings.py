@@ -112,6 +112,7 @@ def test_a_constraint_that_does_not_divide_is_found():
     assert table(16) == []
 
 
+@pytest.mark.slow
 def test_scripts_learn_of_short_batches_and_of_arrays_made_whole(tmp_path):
     script = write_script(
         tmp_path,

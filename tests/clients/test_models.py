@@ -177,6 +177,7 @@ def test_plan_names_the_slice_that_would_fit():
     )
 
 
+@pytest.mark.slow
 def test_a_users_own_step_is_planned_as_a_job_would_be_sharded(service):
     task = training.mlp()
     batch = jax.tree.map(lambda x: x[:16], task.data)

@@ -37,6 +37,7 @@ def report_of(tmp_path, command, *arguments, status=0):
     return result, json.loads((tmp_path / "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_run_reports_what_its_estimate_does(tmp_path):
     arguments = "--slice", "v5e-4", write_script(tmp_path, TRAINING), 3
     ran, real = report_of(tmp_path, "run", *arguments)

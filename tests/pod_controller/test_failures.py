@@ -108,6 +108,7 @@ def test_a_chip_that_never_joins_is_named(pod, function, doing):
     assert_usable()
 
 
+@pytest.mark.slow
 def test_a_chip_that_computes_for_long_is_waited_for(pod):
     """The others wait for twice the stall limit, and the busy chip gets a sliver of a core."""
 
@@ -130,6 +131,7 @@ def test_a_chip_that_computes_for_long_is_waited_for(pod):
     assert result.tolist() == [8] * 8
 
 
+@pytest.mark.slow
 def test_a_long_loop_with_a_known_end_is_waited_for(pod):
     def late(x):
         turns = jnp.where(lax.axis_index("a") == 0, 100_000, 0)
