@@ -90,6 +90,7 @@ class Link:
         self._is_answered.set()
         while message := self._next_message():
             sender.send(message)
+            del message  # Or an idle link would hold it.
         sender.wait_for_end()
 
     def _next_message(self) -> bytes:

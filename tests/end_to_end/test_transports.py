@@ -16,6 +16,10 @@ pytestmark = pytest.mark.slow
 
 SLICE, CHIPS, ELEMENTS = "v5e:2x3", 6, 6 << 19
 
+# What a chip at rest may hold beyond its start. With every byte in the stream it holds 6 to 25 MiB,
+# which comes and goes but does not grow with use. Keeping its messages would take over 100 MiB.
+SLACK_BYTES = {"auto": 16 << 20, "grpc": 32 << 20}
+
 
 def collectives(x):
     far = [(at, (at + 3) % CHIPS) for at in range(CHIPS)]  # These are forwarded.
@@ -69,7 +73,7 @@ def observe(transport, fault):
         del endless
         assert results() == bits
         eventually(lambda: len(arenas(pod)) == CHIPS)
-        eventually(lambda: held_bytes(pod) < at_rest + CHIPS * (16 << 20), 30, 1)
+        eventually(lambda: held_bytes(pod) < at_rest + CHIPS * SLACK_BYTES[transport], 30, 1)
         return bits, counters, lent
 
 
