@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any, TypeVar
 
-from chip_worker.hardware.chips import Chip
+from chip_worker.hardware.chips import Chip, generations
 
 # Geometry works alike on one index and on a NumPy array of them.
 Index = TypeVar("Index", int, Any)
@@ -154,10 +154,13 @@ class Slice:
 
     @classmethod
     def from_json(cls, text: str) -> "Slice":
+        """Stored traces hold this text, so it may be another release's, with other figures."""
         fields = json.loads(text)
+        stored = fields["chip"]
+        defaults = vars(generations()[stored["generation"]])
         return cls(
             fields["name"],
-            Chip.from_figures(fields["chip"]),
+            Chip.from_figures({name: stored.get(name, value) for name, value in defaults.items()}),
             tuple(fields["topology"]),
             tuple(fields["wraparound"]),
             fields["num_slices"],
