@@ -17,6 +17,7 @@ _DETACHED = "detached"
 class Settings:
     slice: str  # See Slice.to_json.
     estimating: bool = False  # Then the controller has no chips.
+    for_script: bool = False  # `podsim run` started it, and ends it with the script.
     max_steps: int | None = None
     ray_address: str | None = None
     transport: str = "auto"  # One of TRANSPORTS.

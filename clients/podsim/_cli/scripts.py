@@ -69,7 +69,11 @@ def run(
     elif slice_name:
         hardware = parse_slice(slice_name, num_slices, chip).to_json()
         settings = Settings(
-            hardware, ray_address=ray_address, transport=transport, metrics_port=metrics_port
+            hardware,
+            for_script=True,
+            ray_address=ray_address,
+            transport=transport,
+            metrics_port=metrics_port,
         )
         status, _ = _run_and_report(command, settings, outputs)
     else:
