@@ -2,13 +2,19 @@
 
 import dataclasses
 import difflib
+import errno
 import functools
-import math
+import json
 import os
+import reprlib
+import select
+import time
 import tomllib
 from importlib import resources
 from pathlib import Path
 from typing import Any
+
+from chip_worker.hardware.units import format_bytes
 
 
 class HardwareError(ValueError):
@@ -107,41 +113,108 @@ _ADJUSTABLE = {
 }
 
 
+# The least and the most of a figure, by the first of these that its name ends with. They leave room
+# for any what-if, and catch a figure in the wrong unit, which the model would take at its word.
+_RANGES: dict[str, tuple[float, float]] = {
+    "hbm_gib": (0.00001, 100_000),
+    "cmem_mib": (0, 100_000),
+    "_mib": (0.001, 100_000),
+    "_gbps": (0.001, 1_000_000_000),
+    "_ghz": (0.001, 100),
+    "_microseconds": (0, 10_000_000),
+    "_share": (0.001, 1),
+    "_speedup": (0.001, 1000),
+    "_per_cycle": (0.001, 10_000),
+    "": (1, 4096),  # The counts.
+}
+
+_LARGEST_FILE = 64 << 10
+_MOST_DOTS = 200  # In a line. tomllib's memory grows with the square of a dotted key's length.
+_READ_SECONDS = 5
+_FORM = "Write one figure a line, as in `hbm_gib = 32`."
+
+
 def override(chip: Chip, file: str | os.PathLike[str]) -> Chip:
     """`chip` with the figures of a TOML file of `name = number` lines."""
     changes = _read_toml(Path(file))
     if not changes:
-        raise HardwareError(f"{file} sets no figure. Write one a line, as in `hbm_gib = 32`.")
+        raise HardwareError(f"{file} sets no figure. {_FORM}")
     for name, value in changes.items():
         if name not in _ADJUSTABLE:
-            guesses = difflib.get_close_matches(name, _ADJUSTABLE, n=1)
+            guesses = difflib.get_close_matches(name.lower(), _ADJUSTABLE, n=1)
             hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
             raise HardwareError(
-                f"{file}: {name!r} is not a figure that a chip file can set.{hint} "
+                f"{file}: {brief(name)} is not a figure that a chip file can set.{hint} "
                 f"The figures are {', '.join(_ADJUSTABLE)}."
             )
-        whole = _ADJUSTABLE[name] is int
-        is_number = type(value) is int or (type(value) is float and not whole)
-        if not (
-            is_number
-            and (0 < value < math.inf or (value == 0 and name.endswith(("cmem_mib", "seconds"))))
-        ):
+        if wanted := _unmet_requirement(name, value):
             raise HardwareError(
-                f"{file}: {name} must be a positive {'whole ' * whole}number, not {value!r}. "
+                f"{file}: {name} must be {wanted}, not {brief(value)}. "
                 f"On {chip.generation} it is {getattr(chip, name)}."
             )
     return dataclasses.replace(chip, **changes)
 
 
+def _unmet_requirement(name: str, value: object) -> str | None:
+    least, most = next(limits for ending, limits in _RANGES.items() if name.endswith(ending))
+    is_count = _ADJUSTABLE[name] is int
+    kind = "a positive whole number" if is_count else "a positive number"
+    if not (type(value) is int or (type(value) is float and not is_count)):
+        return kind
+    if least <= value <= most:
+        return None
+    return f"{kind if least else 'a number'} from {least} to {most:,}"
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        # Windows editors start a file with a byte-order mark, and PowerShell writes UTF-16.
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(data.decode(encoding))
+        data = read_configuration(path, _LARGEST_FILE)
     except OSError as error:
-        raise HardwareError(f"Cannot read the chip file {path}: {error.strerror}.") from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise HardwareError(
-            f"{path} is not valid TOML: {error}. Write one figure a line, as in `hbm_gib = 32`."
+            f"Cannot read the chip file {path}: {error.strerror}. {_FORM}"
         ) from None
+    # Windows editors start a file with a byte-order mark, and PowerShell writes UTF-16.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    try:
+        if all(line.count(".") <= _MOST_DOTS for line in text.split("\n")):
+            return tomllib.loads(text)
+    except ValueError as error:
+        raise HardwareError(f"{path} is not valid TOML: {error}. {_FORM}") from None
+    except RecursionError:
+        pass
+    raise HardwareError(f"{path} is nested hundreds of levels deep. {_FORM}")
+
+
+def read_configuration(path: Path, most_bytes: int) -> bytes:
+    """A small file's bytes. It may be a pipe or a device, whose size only reading can tell.
+
+    Raises:
+        OSError: It cannot be read, is too large or does not end, as `strerror` says.
+    """
+    data, deadline = b"", time.monotonic() + _READ_SECONDS
+    # A plain `open` would wait for ever for a named pipe's writer.
+    with open(
+        path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+    ) as file:
+        ready = select.poll()
+        ready.register(file, select.POLLIN)
+        while len(data) <= most_bytes:
+            left = deadline - time.monotonic()
+            if left < 0 or not ready.poll(1000 * left):
+                raise OSError(errno.ETIMEDOUT, f"it did not end within {_READ_SECONDS} s")
+            if not (piece := file.read(most_bytes + 1)):
+                return data
+            data += piece
+        size = os.fstat(file.fileno()).st_size
+    found = format_bytes(size) if size > most_bytes else "more"
+    raise OSError(errno.EFBIG, f"the limit is {format_bytes(most_bytes)}, and it has {found}")
+
+
+def brief(value: object) -> str:
+    """A user's value for a message, however long or deep it is."""
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxlevel = 80, 2
+    try:
+        return shortener.repr(value)
+    except ValueError:  # Python refuses to print it.
+        return "a number of thousands of digits"

@@ -1,13 +1,13 @@
 """From a slice's name to its shape and wraparound."""
 
-import difflib
+import dataclasses
 import functools
 import math
 import os
 import re
 from collections.abc import Callable
 
-from chip_worker.hardware.chips import Chip, HardwareError, generations, override
+from chip_worker.hardware.chips import Chip, HardwareError, brief, generations, override
 from chip_worker.hardware.torus import Slice
 
 Shape = tuple[int, ...]
@@ -23,25 +23,35 @@ WRAPAROUND_RULES: dict[str, Callable[[Chip, Shape, int], bool]] = {
     "full_pod": lambda chip, shape, side: set(shape) == {math.isqrt(chip.pod_chips)},
 }
 
-_NAME = re.compile(r"(\w+)(?:-(\d{1,9})|:(\d{1,9}(?:x\d{1,9})*))(\+wrap)?", re.ASCII)
+# An estimate lists every device, keeps a figure for each chip and each slice that it links to, and
+# follows a route hop by hop. So its cost grows with these, and with the length of a side.
+MOST_CHIPS = 1 << 16
+_MOST_SLICES = 256
+
+_NAME = re.compile(
+    r"(\w+)(?:-(\d{1,30})|[:-](\d{1,30}(?:x\d{1,30})*))(\+wrap)?",  # xpk has - before a shape.
+    re.ASCII,
+)
+
+# What Google's announcements call them.
+_NICKNAMES = {"trillium": "v6e", "ironwood": "tpu7x"}
 
 
 def parse_slice(
     name: str, num_slices: int = 1, chip_file: str | os.PathLike[str] | None = None
 ) -> Slice:
-    """Reads `v5e-8`, `v5p:4x4x8` or either with `+wrap`, in any letter case."""
-    if type(num_slices) is not int or num_slices < 1:
-        raise HardwareError(f"The number of slices must be 1 or more, not {num_slices!r}.")
+    """Reads `v5e-8`, `v5p:4x4x8`, `v5p-4x4x8` or any of them with `+wrap`, in any letter case."""
+    _require_slice_count(num_slices)
     match = _NAME.fullmatch(str(name).strip().lower())
     if not match or match[1] not in _prefixes():
         raise _unknown(name)
-    prefix, cores, sides, wrap = match.groups()
+    prefix, cores, sides, wrap = match.groups("")
     chip = _prefixes()[prefix]
     if sides:
         shape = _sides(sides)
         if len(shape) != chip.dimensions or 0 in shape:
             raise HardwareError(
-                f"Slice {name!r} needs {chip.dimensions} positive sides, "
+                f"Slice {brief(name)} needs {chip.dimensions} positive sides, "
                 f"as in {chip.generation}:{chip.shapes[2]}."
             )
     elif int(cores) in _shapes_by_cores(chip):
@@ -49,18 +59,48 @@ def parse_slice(
     else:
         raise _unknown(name)
     rule = WRAPAROUND_RULES[chip.wraparound]
-    return Slice(
-        name=chip.generation + match[0].removeprefix(prefix),
+    pod = Slice(
+        name=chip.generation + (f":{sides}" if sides else f"-{cores}") + wrap,
         chip=chip if chip_file is None else override(chip, chip_file),
         topology=shape,
         wraparound=tuple(bool(wrap) or rule(chip, shape, side) for side in shape),
         num_slices=num_slices,
     )
+    _require_within_limits(pod)
+    return pod
 
 
-def named_slices(chip: Chip) -> list[Slice]:
-    """Every slice of a generation that has a name, smallest first."""
-    return [parse_slice(f"{chip.generation}-{cores}") for cores in sorted(_shapes_by_cores(chip))]
+def named_slices(chip: Chip, num_slices: int = 1) -> list[Slice]:
+    """A generation's slices that have a name, smallest first, as far as the limit of chips."""
+    _require_slice_count(num_slices)
+    singles = (parse_slice(f"{chip.generation}-{x}") for x in sorted(_shapes_by_cores(chip)))
+    pods = (dataclasses.replace(pod, chip=chip, num_slices=num_slices) for pod in singles)
+    return [pod for pod in pods if pod.chips <= MOST_CHIPS]
+
+
+def _require_slice_count(num_slices: int) -> None:
+    if type(num_slices) is not int or num_slices < 1:
+        raise HardwareError(f"The number of slices must be 1 or more, not {brief(num_slices)}.")
+    if num_slices > _MOST_SLICES:
+        raise HardwareError(
+            f"The number of slices is {brief(num_slices)}, and the limit is {_MOST_SLICES}. "
+            "Use fewer and larger slices."
+        )
+
+
+def _require_within_limits(pod: Slice) -> None:
+    if pod.chips > MOST_CHIPS:
+        several = f" in {pod.num_slices} slices" if pod.num_slices > 1 else ""
+        raise HardwareError(
+            f"{pod.name} has {pod.chips:,} chips{several}, and the limit is {MOST_CHIPS:,} over "
+            "all slices. Use a smaller shape or fewer slices. A whole pod of "
+            f"{pod.chip.generation} is {named_slices(pod.chip)[-1].name}."
+        )
+    if max(pod.topology) > _LONGEST_SIDE:
+        raise HardwareError(
+            f"{pod.name} has {max(pod.topology):,} chips along one axis, and the limit is "
+            f"{_LONGEST_SIDE:,}. Use a shape whose sides are more alike."
+        )
 
 
 def _prefixes() -> dict[str, Chip]:
@@ -91,24 +131,38 @@ def _shapes_by_cores(chip: Chip) -> dict[int, Shape]:
 
 
 def _unknown(name: str) -> HardwareError:
-    """The error for a mistyped name, with the valid names nearest in spelling and size."""
+    """The error for a mistyped name, with the valid names nearest in generation and size."""
     text = str(name).strip().lower().partition("+")[0]
-    parts = re.fullmatch(r"(.*?)[-_: ]*(\d{1,9})?", text, re.DOTALL)
-    assert parts  # Every part of the pattern is optional.
-    prefix, cores = (text, None) if text in _prefixes() else parts.groups()
-    prefix = prefix.partition(":")[0]
-    spellings = [prefix] if prefix in _prefixes() else _nearest_prefixes(prefix)
-    wanted = max(1, int(cores or 8))
-    nearest = []
-    for chip in dict.fromkeys(_prefixes()[spelling] for spelling in spellings):
-        sizes = sorted(_shapes_by_cores(chip), key=lambda size: abs(math.log(size / wanted)))
-        shown = sizes[: 3 if len(spellings) == 1 else 1]
-        nearest += [f"{chip.generation}-{size}" for size in sorted(shown)]
+    for nickname, generation in _NICKNAMES.items():
+        text = text.replace(nickname, generation)
+    chips, rest = _meant_generations(text)
+    size = re.search(r"\d{1,9}(x\d{1,9}){0,2}", rest, re.ASCII)
+    numbers = _sides(size[0]) if size else (8,)
+    nearest = [x for chip in chips for x in _nearest(chip, numbers, 3 if len(chips) == 1 else 1)]
     return HardwareError(
-        f"There is no slice {name!r}. The nearest are {', '.join(nearest)}. "
+        f"There is no slice {brief(name)}. The nearest are {', '.join(nearest)}. "
         "`podsim slices` lists more; a shape such as v5e:2x3 and the suffix +wrap also work."
     )
 
 
-def _nearest_prefixes(prefix: str) -> list[str]:
-    return difflib.get_close_matches(prefix, _prefixes(), n=3, cutoff=0.5) or list(generations())
+def _meant_generations(text: str) -> tuple[list[Chip], str]:
+    """Those that `text` may start with, and the rest of it.
+
+    The number decides, and then the letter after it. By spelling, v7 is nearer to v4 than to tpu7x.
+    """
+    # A bare shape such as 4x4 starts with no generation.
+    match = re.match(r"(?!\d+x\d)[tpuv_ -]*(\d)[_ -]*([a-z]?)", text)
+    if match:
+        for mark in (match[1] + match[2], match[1]):
+            if chips := [chip for prefix, chip in _prefixes().items() if mark in prefix]:
+                return list(dict.fromkeys(chips)), text[match.end() :]
+    return list(generations().values()), text[match.end() :] if match else text
+
+
+def _nearest(chip: Chip, numbers: Shape, count: int) -> list[str]:
+    """`numbers` is a shape, or a count of cores alone."""
+    if len(numbers) == chip.dimensions and 0 < math.prod(numbers) <= chip.pod_chips:
+        return [f"{chip.generation}:{'x'.join(map(str, numbers))}"]
+    wanted = max(1, numbers[0] if len(numbers) == 1 else math.prod(numbers) * chip.cores)
+    sizes = sorted(_shapes_by_cores(chip), key=lambda size: abs(math.log(size / wanted)))
+    return [f"{chip.generation}-{size}" for size in sorted(sizes[:count])]

@@ -1,11 +1,12 @@
 import dataclasses
 import itertools
+import os
 import tomllib
 from importlib import resources
 
 import pytest
 
-from chip_worker.hardware import HardwareError, Slice, generations, named_slices, parse_slice
+from chip_worker.hardware import HardwareError, Slice, chips, generations, named_slices, parse_slice
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,54 @@ def test_a_name_gives_the_real_shape(name, topology, wraparound, devices):
     pod = parse_slice(name)
     assert (pod.topology, pod.wraparound, pod.devices) == (topology, wraparound, devices)
     assert Slice.from_json(pod.to_json()) == pod
+
+
+@pytest.mark.parametrize(
+    "name", ["v5p-4x4x8", "tpu7x-4x4x4", "v5e-2x4", "V5LITEPOD-2X4+wrap", "v4-2x2x1+wrap"]
+)
+def test_xpks_spelling_names_the_same_slice(name):
+    assert parse_slice(name) == parse_slice(name.replace("-", ":"))
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("v7-8", "tpu7x-8, tpu7x-16, tpu7x-32"),
+        ("TPUv7-16", "tpu7x-8, tpu7x-16, tpu7x-32"),
+        ("ironwood-64", "tpu7x-32, tpu7x-64, tpu7x-128"),
+        ("v7x-4x4x4", "tpu7x:4x4x4"),
+        ("v6-8", "v6e-4, v6e-8, v6e-16"),
+        ("v6e-4x4x4_twisted", "v6e-32, v6e-64, v6e-128"),
+        ("v5-8", "v5e-8, v5p-8"),
+        ("v5-lite-16", "v5e-8, v5e-16, v5e-32"),
+        ("v5p_4x4x8", "v5p:4x4x8"),
+        ("tpu-v4-8", "v4-8, v4-16, v4-32"),
+    ],
+)
+def test_a_near_miss_leads_to_its_own_generation_alone(name, nearest):
+    with pytest.raises(HardwareError, match=rf"The nearest are {nearest}\."):
+        parse_slice(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "num_slices", "complaint"),
+    [
+        ("v5p:200x200x200", 1, "has 8,000,000 chips, and the limit is .* v5p-17920"),
+        ("v5e:10000000000x1", 1, "has 10,000,000,000 chips"),
+        ("v5p-17920", 100, "has 896,000 chips in 100 slices"),
+        ("v5e-1", 100_000, "number of slices is 100000, and the limit is 256"),
+        ("v5e:1x5000", 1, "5,000 chips along one axis, and the limit is 256"),
+    ],
+)
+def test_an_oversized_slice_is_refused(name, num_slices, complaint):
+    with pytest.raises(HardwareError, match=complaint):
+        parse_slice(name, num_slices)
+
+
+def test_the_largest_real_jobs_are_within_the_limits():
+    assert parse_slice("v5e-256", 199).chips == 50_944
+    assert parse_slice("tpu7x-18432", 7).chips == 64_512
+    assert parse_slice("v5e-256", 256).chips == parse_slice("v5e:256x256").chips == 65_536
 
 
 def test_device_ids_run_core_then_x_then_y_then_z():
@@ -134,10 +183,41 @@ def test_a_chip_file_replaces_figures(tmp_path, encoding):
         ("hbm_gib: 32", "not valid TOML.*line 1"),
         ("\n", "sets no figure"),
         (None, "Cannot read"),
+        ("hbm_gib = 1e-12", "from 1e-05 to 100,000, not 1e-12"),
+        ("hbm_gib = 17179869184", "to 100,000, not 17179869184"),
+        ("vmem_mib = 1e12", "vmem_mib must be .* to 100,000"),
+        ("hbm_gbps = 819e9", "On v5e it is 819"),
+        ("mxu_share = 95", "from 0.001 to 1, not 95"),
+        ("hop_microseconds = -1", "a number from 0 to"),
+        ("mxu_side = 0x" + "f" * 9000, "not a number of thousands of digits"),
+        ("mxu_side = " + "9" * 9000, "not valid TOML"),
+        ("hbm_gib = " + "[" * 9000, "nested hundreds of levels deep"),
+        ("a." * 9000 + "a = 1", "nested hundreds of levels deep"),
+        ("#" * 2**20, "the limit is 64.00 KiB, and it has 1.00 MiB"),
     ],
+    ids=lambda text: str(text)[:30],
 )
 def test_a_bad_chip_file_is_explained(tmp_path, text, complaint):
     if text:
         (tmp_path / "chip.toml").write_text(text)
     with pytest.raises(HardwareError, match=complaint):
         parse_slice("v5e-8", chip_file=tmp_path / "chip.toml")
+
+
+def test_every_built_in_figure_is_one_that_a_file_may_set(tmp_path):
+    for chip in generations().values():
+        lines = (f"{name} = {getattr(chip, name)}" for name in chips._ADJUSTABLE)
+        (tmp_path / "chip.toml").write_text("\n".join(lines))
+        assert chips.override(chip, tmp_path / "chip.toml") == chip
+
+
+def test_a_chip_file_may_be_a_pipe_but_must_end(tmp_path, monkeypatch):
+    reading, writing = os.pipe()
+    with os.fdopen(reading):
+        with os.fdopen(writing, "w") as pipe:
+            pipe.write("hbm_gib = 0.001")
+        assert parse_slice("v5e-1", chip_file=f"/dev/fd/{reading}").chip.hbm_gib == 0.001
+    monkeypatch.setattr(chips, "_READ_SECONDS", 0.01)
+    os.mkfifo(tmp_path / "silent")
+    with pytest.raises(HardwareError, match="did not end within"):
+        parse_slice("v5e-1", chip_file=tmp_path / "silent")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from chip_worker.hardware import Slice, generations, named_slices, parse_slice
+from chip_worker.hardware import Slice, generations, named_slices, override, parse_slice
 from podsim._cli.options import AsJson, ChipFile, NumSlices, print_table
 
 # Larger slices have names too, but listing every multiple of a cube would bury the common ones.
@@ -21,14 +21,14 @@ def slices(
     chip: ChipFile = None,
 ) -> None:
     """List the named slices, or describe one."""
-    chips = generations()
-    is_list = name is None or name.lower() in chips
-    if name is None:
-        everything = (found for each in chips.values() for found in named_slices(each))
-        names = [found.name for found in everything if found.chips <= _LISTED_CHIPS]
+    is_list = name is None or name.lower() in generations()
+    if name is not None and not is_list:
+        pods = [parse_slice(name, num_slices, chip)]
     else:
-        names = [found.name for found in named_slices(chips[name.lower()])] if is_list else [name]
-    pods = [parse_slice(each, num_slices, chip) for each in names]
+        kinds = [generations()[name.lower()]] if name else list(generations().values())
+        kinds = [override(each, chip) if chip else each for each in kinds]
+        pods = [pod for each in kinds for pod in named_slices(each, num_slices)]
+        pods = [pod for pod in pods if name or pod.chips // num_slices <= _LISTED_CHIPS]
     if as_json:
         print(
             json.dumps([pod.to_dict() for pod in pods] if is_list else pods[0].to_dict(), indent=2)
