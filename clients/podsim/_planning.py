@@ -1,13 +1,15 @@
 """`podsim.plan`, and what it shares with the search for the reference transformer."""
 
+import bisect
 import dataclasses
 import json
+import os
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-from chip_worker.hardware import Slice, generations, named_slices, parse_slice
+from chip_worker.hardware import Slice, brief, generations, named_slices, override, parse_slice
 from pod_proto.pod_pb2 import PlanRequest
 from podsim import _estimate, _submission
 from podsim._controller import say
@@ -16,6 +18,9 @@ from podsim._report import Report
 
 _PRICES = tomllib.loads(resources.files(__package__).joinpath("prices.toml").read_text())
 PRICE_DATE = str(_PRICES["date"])
+
+_MOST_DOLLARS = 1_000_000  # For a chip-hour.
+_LARGEST_BATCH = 100_000_000  # That of a job.
 
 
 class NothingFits(PodsimError):
@@ -43,10 +48,10 @@ class Plan:
 
 def prices_with(overrides: Mapping[str, float] | None) -> dict[str, float]:
     for name, dollars in (overrides or {}).items():
-        if name not in generations() or not 0 < dollars < float("inf"):
+        if name not in generations() or not 0 < dollars <= _MOST_DOLLARS:
             raise PodsimError(
-                f"A price is a positive number for one of {', '.join(generations())}, "
-                f"and not {name}={dollars}."
+                f"A price is a positive number up to {_MOST_DOLLARS:,} for one of "
+                f"{', '.join(generations())}, and not {name}={brief(dollars)}."
             )
     return {**_PRICES["dollars"], **(overrides or {})}
 
@@ -78,13 +83,15 @@ def describe(
     )
 
 
-def doublings(generation: str, num_slices: int = 1, chip: Any = None) -> Iterator[Slice]:
+def doublings(
+    generation: str, num_slices: int = 1, chip_file: str | os.PathLike[str] | None = None
+) -> Iterator[Slice]:
     """A generation's slices, smallest first, each at least twice the one before."""
-    chips = 0
-    for pod in named_slices(generations()[generation]):
+    chip, chips = generations()[generation], 0
+    for pod in named_slices(override(chip, chip_file) if chip_file else chip, num_slices):
         if pod.chips >= 2 * chips:
             chips = pod.chips
-            yield parse_slice(pod.name, num_slices, chip)
+            yield pod
 
 
 def nothing_fits(
@@ -97,21 +104,22 @@ def nothing_fits(
     advice, largest = [], max(pods, key=lambda pod: pod.devices * pod.chip.hbm_bytes)
     if pod := next((x for x in larger if x.chips > largest.chips and fits(x, batch)), None):
         advice.append(f"The smallest larger slice that fits is {pod.name}.")
-    # Batches are whole multiples of the devices, and below that powers of two.
-    sizes = [x for x in (1 << n for n in range(largest.devices.bit_length() - 1)) if x < batch]
-    sizes += range(largest.devices, batch, largest.devices)
-    low, high = 0, len(sizes)  # Those before `low` fit, or are too small to divide.
-    found = 0
-    for _ in range(len(sizes).bit_length()):
-        if low < high and fits(largest, sizes[middle := (low + high) // 2]):
-            low, found = middle + 1, sizes[middle]
-        elif low < high:
-            high = middle
-    advice += [f"The largest batch that fits {largest.name} is {found}."] * bool(found)
+    if found := _largest_batch(largest.devices, batch, lambda size: fits(largest, size)):
+        advice.append(f"The largest batch that fits {largest.name} is {found}.")
     return NothingFits(
         f"A batch of {batch} does not fit {', '.join(pod.name for pod in pods)}. "
         + (" ".join(advice) or "Nor does a smaller batch, or a larger slice of that generation.")
     )
+
+
+def _largest_batch(devices: int, too_large: int, fits: Callable[[int], bool]) -> int | None:
+    """Batches are whole multiples of the devices, and below that powers of two."""
+    multiples = range(devices, too_large, devices)
+    if count := bisect.bisect(multiples, False, key=lambda size: not fits(size)):
+        return multiples[count - 1]
+    # A small batch may fail because no mesh divides it, so these are not in order.
+    powers = (1 << n for n in reversed(range((devices - 1).bit_length())))
+    return next((size for size in powers if size < too_large and fits(size)), None)
 
 
 def plan(
@@ -140,6 +148,11 @@ def plan(
         raise PodsimError("Give at least one slice, as in slices=['v5e-64'].")
     request = _submission.Request(state, batch)
     examples = request.spec.data[0].type.shape[0]
+    if not 1 <= examples <= _LARGEST_BATCH:
+        raise PodsimError(
+            f"The batch has {examples:,} examples, and must have from 1 to {_LARGEST_BATCH:,}. "
+            "Give one step's batch, with examples along its first axis, and not all the data."
+        )
 
     def search(pod: Slice, size: int) -> list[Plan]:
         request.set_options("", "auto", None, batch_size=size)

@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from chip_worker.hardware import Slice, format_bytes, format_time, parse_slice
+from chip_worker.hardware import Slice, brief, format_bytes, format_time, parse_slice
 from podsim._cli import options
 from podsim._cli.options import SLICE, AsJson, ChipFile, NumSlices
 from podsim._controller import say
@@ -29,6 +29,7 @@ BATCH = typer.Option("--batch", metavar="N", min=1, help="Sequences in a step, o
 LENGTH = typer.Option("--seq-len", metavar="N", min=1, help="Tokens in a sequence.")
 
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_MOST_TOKENS = 1e21
 
 
 def estimate_model(
@@ -38,31 +39,41 @@ def estimate_model(
     from podsim import _estimate  # These import JAX, which the other commands have no need of.
     from podsim.models import _search, load_config
 
-    config = load_config(model)
-    sizes = _search.default_mesh(config, pod) if mesh is None else _pairs(mesh, int, "fsdp=64")
+    work = _search.Workload(load_config(model), batch, length)
+    sizes = _search.default_mesh(work.config, pod) if mesh is None else _pairs(mesh, int, "fsdp=64")
     if mesh and math.prod(sizes.values()) * pod.num_slices == pod.devices:
         sizes = {"dcn_data": pod.num_slices, **sizes}
     if math.prod(sizes.values()) != pod.devices or min(sizes.values()) < 1:
         raise PodsimError(
-            f"The sizes of the mesh {mesh} must multiply to the {pod.devices} devices."
+            f"The sizes of the mesh {brief(mesh)} must be positive, and multiply to the "
+            f"{pod.devices} devices of {pod.name}, as in fsdp={pod.devices // pod.num_slices}."
         )
-    request = _search.Workload(config, batch, length).request(pod, sizes, **policy)
+    request = work.request(pod, sizes, **policy)
     return _estimate.client().estimate_with_trace(request)
 
 
 def _pairs(text: str, kind: type, example: str) -> dict[str, Any]:
     try:
         words = re.split(r"[,\s]+", text.strip())
-        return {name: kind(value) for name, value in (word.split("=") for word in words)}
+        pairs = [(name, kind(value)) for name, value in (word.split("=") for word in words)]
     except ValueError:
-        raise PodsimError(f"Expected names and numbers, as in {example}, not {text!r}.") from None
+        message = f"Expected names and numbers, as in {example}, not {brief(text)}."
+        raise PodsimError(message) from None
+    found = dict(pairs)
+    for name, value in pairs:
+        if found[name] is not value and found[name] != value:
+            raise PodsimError(f"{brief(text)} has two numbers for {name}. Give one.")
+    return found
 
 
 def _count(text: str) -> float:
     match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower().replace("_", ""))
-    if match and float(match[1]):
-        return float(match[1]) * _SUFFIXES[match[2]]
-    raise PodsimError(f"--tokens takes a positive number, as in 15e12 or 15T, not {text!r}.")
+    if match and 0 < (count := float(match[1]) * _SUFFIXES[match[2]]) <= _MOST_TOKENS:
+        return count
+    raise PodsimError(
+        f"--tokens takes a positive number up to {_MOST_TOKENS:g}, as in 15e12 or 15T, "
+        f"not {brief(text)}."
+    )
 
 
 def plan(
@@ -87,7 +98,7 @@ def plan(
     total = _count(tokens) if tokens else None
     prices = _planning.prices_with(_pairs(",".join(price), float, "v5p=2.9") if price else None)
     work = _search.Workload(load_config(model), batch, length)
-    pods = [parse_slice(name, num_slices, chip) for name in slice_names or ()]
+    pods = list(dict.fromkeys(parse_slice(name, num_slices, chip) for name in slice_names or ()))
 
     def family(generation: str, file: Path | None = chip) -> Iterator[Slice]:
         return _planning.doublings(generation, num_slices, file)
@@ -107,9 +118,8 @@ def plan(
         print(json.dumps(rows, indent=2))
         return
     headings = ["slice", "mesh", "remat", "step", "tokens/s", "MXU", "HBM free", "limit", "$/step"]
-    options.print_table(
-        [*headings, "by cost", *["days", "$"] * bool(total)], list(map(_cells, rows))
-    )
+    headings += ["by cost", "days", "$"] if total else ["by cost"]
+    options.print_table(headings, list(map(_cells, rows)))
     print(f"Times are modelled. Prices are on-demand ones of {_planning.PRICE_DATE}, or --price.")
 
 

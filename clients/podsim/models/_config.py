@@ -3,11 +3,26 @@
 import dataclasses
 import difflib
 import json
+import numbers
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from chip_worker.hardware import brief, read_configuration
 from podsim._errors import PodsimError
+
+_LARGEST_FILE = 4 << 20
+
+# Each is several times that of any published model.
+_LIMITS = {
+    "layers": 4096,
+    "width": 1 << 18,
+    "mlp_width": 1 << 20,
+    "heads": 1024,
+    "key_heads": 1024,
+    "head_width": 4096,
+    "vocabulary": 1 << 24,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +38,22 @@ class Config:
     tied: bool  # Whether the embedding also makes the logits.
 
     __module__ = "podsim.models"
+
+    def __post_init__(self) -> None:
+        for name, most in _LIMITS.items():
+            require_size(f"The model's {name}", getattr(self, name), most)
+
+
+def require_size(what: str, size: Any, most: int, advice: str = "") -> None:
+    if (
+        isinstance(size, bool)
+        or not isinstance(size, numbers.Integral)
+        or not 0 < int(size) <= most
+    ):
+        raise PodsimError(
+            f"{what} must be a positive whole number up to {most:,}, not {brief(size)}. "
+            f"{advice}".rstrip()
+        )
 
 
 def _gpt(layers: int, width: int, heads: int) -> Config:
@@ -85,19 +116,34 @@ def load_config(model: str | os.PathLike[str]) -> Config:
     name = str(model).lower().replace("llama3.1", "llama3")
     if (name := "gpt3-175b" if name == "gpt3" else name) in PRESETS:
         return PRESETS[name]
-    file = Path(model, "config.json") if Path(model).is_dir() else Path(model)
+    file = Path(model)
     try:
-        fields = json.loads(file.read_bytes())  # It tells UTF-16 and byte-order marks by itself.
+        file = file / "config.json" if file.is_dir() else file
+        # It tells UTF-16 and byte-order marks by itself.
+        fields = json.loads(read_configuration(file, _LARGEST_FILE), object_pairs_hook=_unrepeated)
     except OSError as error:
         raise PodsimError(
-            f"Cannot read {file}: {error.strerror}. A model is a config.json, or one of "
-            f"{', '.join(PRESETS)}."
+            f"Cannot read {file}: {error.strerror}. A model is a config.json or its folder, and "
+            f"not its weights, or else one of {', '.join(PRESETS)}."
         ) from None
     except ValueError as error:
         raise PodsimError(f"{file} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise PodsimError(
+            f"{file} is nested hundreds of levels deep. Give a Hugging Face config.json."
+        ) from None
     if not isinstance(fields, dict):
         raise PodsimError(f"{file} must hold a JSON object, as a Hugging Face config.json does.")
     return _Reader(file, fields).config()
+
+
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two values, though a user may have added the first."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) is not value and fields[key] != value:
+            raise ValueError(f"{brief(key)} is both {brief(fields[key])} and {brief(value)}")
+    return fields
 
 
 @dataclasses.dataclass
@@ -107,25 +153,29 @@ class _Reader:
 
     def config(self) -> Config:
         kind = self._get("model_type", None)
-        if str(kind) not in _FAMILIES:
+        if not isinstance(kind, str) or kind not in _FAMILIES:
             raise PodsimError(
-                f"{self.file} is of the architecture {kind!r}, which the reference transformer "
-                f"cannot express. It can be {', '.join(_FAMILIES)}. For another, give its own "
-                "script to `podsim estimate`."
+                f"{self.file} is of the architecture {brief(kind)}, which the reference "
+                f"transformer cannot express. It can be {', '.join(_FAMILIES)}. For another, give "
+                "its own script to `podsim estimate`."
             )
         for key in (x for x in ("num_experts", "num_local_experts") if self.fields.get(x)):
             raise PodsimError(f"{self.file} has {key}, and the reference transformer is dense.")
         gated, tied, keys, needs_head_width = _FAMILIES[kind]
-        width, heads = self._size(keys["width"]), self._size(keys["heads"])
+
+        def size(name: str, default: int | None = None) -> int:
+            return self._size(keys[name], default, _LIMITS[name])
+
+        width, heads = size("width"), size("heads")
         config = Config(
-            layers=self._size(keys["layers"]),
+            layers=size("layers"),
             width=width,
-            mlp_width=self._size(keys["mlp_width"], 4 * width if kind == "gpt2" else None),
+            mlp_width=size("mlp_width", 4 * width if kind == "gpt2" else None),
             gated=gated,
             heads=heads,
-            key_heads=self._size(keys["key_heads"], heads),
-            head_width=self._size(keys["head_width"], None if needs_head_width else width // heads),
-            vocabulary=self._size(keys["vocabulary"]),
+            key_heads=size("key_heads", heads),
+            head_width=size("head_width", None if needs_head_width else width // heads),
+            vocabulary=size("vocabulary"),
             tied=self._get("tie_word_embeddings", tied),
         )
         if not isinstance(config.tied, bool):
@@ -148,8 +198,10 @@ class _Reader:
             raise PodsimError(f"{self.file} has no {key!r}.{hint}")
         return default
 
-    def _size(self, key: str, default: int | None = None) -> int:
+    def _size(self, key: str, default: int | None, most: int) -> int:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1 << 31 or value % 1:
-            raise PodsimError(f"{self.file}: {key} must be a positive whole number, not {value!r}.")
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        example = "Compare it with the model's published config.json."
+        require_size(f"{self.file}: {key}", value, most, example)
         return int(value)

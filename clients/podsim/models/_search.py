@@ -16,7 +16,7 @@ from podsim._errors import PodsimError
 from podsim._planning import Plan
 from podsim.models import _transformer
 from podsim.models._config import Config
-from podsim.models._training import REMAT, Trainer, indivisible
+from podsim.models._training import REMAT, Trainer, indivisible, require_batch
 
 Mesh = Mapping[str, int]
 
@@ -38,6 +38,9 @@ class Workload:
     config: Config
     batch: int
     length: int
+
+    def __post_init__(self) -> None:
+        require_batch(self.config, self.batch, self.length)
 
     def request(self, pod: Slice, mesh: Mesh, **policy: Any) -> CompileRequest:
         trainer = Trainer(self.config, mesh, abstract=True, **policy)

@@ -12,15 +12,22 @@ from jax import Array
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
+from chip_worker.hardware import MOST_CHIPS
 from podsim._errors import PodsimError
 from podsim.models import _transformer
-from podsim.models._config import Config
+from podsim.models._config import Config, require_size
 from podsim.models._transformer import AXES, BATCH
 
 NAMES = ("layer_input", "q", "k", "v", "context", "attn_out", "mlp_in", "mlp_out")
 
 # What is kept besides each layer's input. The rest is computed again in the backward pass.
 REMAT = {"full": (), "minimal": ("q", "k", "v", "attn_out", "mlp_in", "mlp_out")}
+
+_LARGEST_BATCH = 2_000_000  # Attention counts the heads of all sequences in an int32.
+_LONGEST_SEQUENCE = 1 << 24
+_MOST_VALUES = 1 << 56  # In one array. XLA counts its bytes in an int64, and so do sums of several.
+_MOST_PRODUCTS = 1 << 60  # Of one device in one matmul. A trace counts its FLOPs in an int64.
+_MOST_DEVICES = 2 * MOST_CHIPS
 
 
 class Trainer:
@@ -53,6 +60,9 @@ class Trainer:
     ) -> None:
         self._config, self._sizes = config, dict.fromkeys(AXES, 1) | dict(mesh)
         _require_known("mesh axis", self._sizes, AXES)
+        for axis, size in self._sizes.items():
+            require_size(f"The mesh axis {axis}", size, _MOST_DEVICES)
+        require_size("The mesh's number of devices", math.prod(self._sizes.values()), _MOST_DEVICES)
         _require_known("remat policy", [remat], REMAT)
         _require_known("tensor to keep", [*save, *offload], NAMES)
         _require_division(indivisible(config, self._sizes))
@@ -87,6 +97,7 @@ class Trainer:
 
     def shapes(self, batch: int, length: int) -> tuple[Any, jax.ShapeDtypeStruct]:
         """The arguments of `step`, with their shardings and without data."""
+        require_batch(self._config, batch, length, math.prod(self._sizes.values()))
         _require_division(indivisible(self._config, self._sizes, batch, length))
         state = jax.tree.map(
             lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -117,6 +128,23 @@ class Trainer:
 
     def _split(self, *axes: Any) -> jax.NamedSharding:
         return jax.NamedSharding(self._mesh, P(*axes))
+
+
+def require_batch(config: Config, batch: int, length: int, devices: int = _MOST_DEVICES) -> None:
+    require_size("The batch", batch, _LARGEST_BATCH, "It counts one step's sequences, not tokens.")
+    require_size(
+        "The sequence length", length, _LONGEST_SEQUENCE, "It counts the tokens of one sequence."
+    )
+    widest = max(config.width, config.mlp_width, config.heads * config.head_width)
+    most_tokens = min(
+        _MOST_VALUES // max(config.layers * widest, config.vocabulary),
+        _MOST_PRODUCTS * devices // (config.width * max(widest, config.vocabulary)),
+    )
+    if batch * length > most_tokens:
+        raise PodsimError(
+            f"A batch of {batch:,} sequences of {length:,} has {batch * length:,} tokens, and the "
+            f"limit for this model and mesh is {most_tokens:,}. Use fewer or shorter sequences."
+        )
 
 
 def indivisible(
