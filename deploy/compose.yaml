@@ -29,6 +29,7 @@ services:
     network_mode: service:prometheus
     restart: on-failure
     shm_size: 256m # For Ray's object store.
+    stop_grace_period: 630s # The last checkpoint may take 600. The default is 10.
     tmpfs: /tmp # So that a token goes with its pod.
     volumes:
       - state:/state
@@ -46,6 +47,7 @@ services:
       GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true" # Or it downloads plugins when it starts.
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/podsim/dashboards/pod.json
       GF_PATHS_PROVISIONING: /etc/podsim/provisioning
       PODSIM_DASHBOARDS: /etc/podsim/dashboards

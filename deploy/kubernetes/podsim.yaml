@@ -16,6 +16,11 @@ metadata:
   name: podsim
 spec:
   headGroupSpec:
+    # The head is not ready while its controller waits to be started again, and the workers that
+    # the controller waits for must reach it meanwhile.
+    headService:
+      spec:
+        publishNotReadyAddresses: true
     rayStartParams:
       include-dashboard: "false"
       resources: '"{\"chip\": 8}"'
@@ -27,8 +32,12 @@ spec:
           prometheus.io/scrape: "true"
           prometheus.io/port: "9464"
       spec:
+        # Ray finds the controller's node by looking for a raylet among the processes that it sees.
+        shareProcessNamespace: true
+        terminationGracePeriodSeconds: &time-for-a-checkpoint 630 # A save may take 600.
         securityContext:
           fsGroup: 1000
+          fsGroupChangePolicy: OnRootMismatch # Or each start would open the jobs to the group.
         containers:
           - name: ray-head
             image: podsim:0.1.0
@@ -49,6 +58,14 @@ spec:
             livenessProbe: &patient-raylet-probe
               <<: *raylet-probe
               failureThreshold: 12
+            # Every container gets SIGTERM at once, and the last checkpoint is read from the chips.
+            lifecycle: &outlast-the-chips
+              preStop:
+                exec:
+                  command:
+                    - bash
+                    - -c
+                    - while grep -qsx ray::ChipServer /proc/[0-9]*/comm; do sleep 1; done
             volumeMounts:
               - {name: ray, mountPath: /tmp/ray}
           # It reaches the node through the sockets in /tmp/ray. Until every worker has joined, it
@@ -61,7 +78,7 @@ spec:
               - --foreground
               - --slice=v5e-32
               - --ray-address=127.0.0.1:6379
-              - --state-dir=/state
+              - --state-dir=/state/pod # The volume itself belongs to root.
               - --host=0.0.0.0
               - --port=8470
             env: *ray-environment
@@ -88,6 +105,7 @@ spec:
         resources: '"{\"chip\": 8}"'
       template:
         spec:
+          terminationGracePeriodSeconds: *time-for-a-checkpoint
           containers:
             - name: ray-worker
               image: podsim:0.1.0
@@ -95,6 +113,7 @@ spec:
               resources: *node-resources
               readinessProbe: *raylet-probe
               livenessProbe: *patient-raylet-probe
+              lifecycle: *outlast-the-chips
 ---
 apiVersion: v1
 kind: Service

@@ -17,6 +17,7 @@ import yaml
 
 import podsim
 import training
+from chip_worker.server import ChipServer
 from helpers import ROOT, require
 from podsim import _cli
 from scraping import DASHBOARDS, Scrape, dashboards
@@ -65,6 +66,8 @@ def test_compose_passes_its_schema_and_keeps_to_loopback():
     assert all(port.startswith("127.0.0.1:") for port in ports)
     assert f"127.0.0.1:8470:{options_of(shlex.split(services['pod']['command']))['port']}" in ports
     assert not any("PASSWORD" in name for name in services["grafana"]["environment"])
+    assert services["grafana"]["environment"]["GF_PLUGINS_PREINSTALL_DISABLED"] == "true"
+    assert services["pod"]["stop_grace_period"] == "630s"
     for service in services.values():
         for source, target, _ in (x.split(":") for x in service["volumes"] if x.startswith(".")):
             inside = re.findall(rf"{target}/([\w./]+)", str(service))
@@ -98,6 +101,33 @@ def test_the_ray_cluster_passes_kuberays_schema():
         x["containerPort"] for x in controller["ports"]
     }
     assert claim["metadata"]["name"] in str(head["template"]["spec"]["volumes"])
+
+
+def ray_groups():
+    _, cluster, _ = yaml.safe_load_all((DEPLOY / "kubernetes/podsim.yaml").read_text())
+    return [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
+
+
+def test_the_controller_can_find_its_ray_node_and_the_workers_their_head():
+    head = ray_groups()[0]
+    pod = head["template"]["spec"]
+    assert pod["shareProcessNamespace"] is True
+    for container in pod["containers"]:
+        assert {"name": "ray", "mountPath": "/tmp/ray"} in container["volumeMounts"]
+    assert head["headService"]["spec"]["publishNotReadyAddresses"] is True
+
+
+def test_every_ray_node_outlasts_its_chips_for_a_last_checkpoint(tmp_path):
+    name = tmp_path / "7/comm"
+    name.parent.mkdir()
+    for pod in (group["template"]["spec"] for group in ray_groups()):
+        assert pod["terminationGracePeriodSeconds"] > 600
+        *shell, script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+        # The chip ends while the hook sleeps for the first time.
+        sleep = f"sleep() {{ echo waited; echo raylet > {name}; }}; "
+        name.write_text(f"ray::{ChipServer.__name__}"[:15] + "\n")  # As Linux cuts it.
+        command = [*shell, sleep + script.replace("/proc", str(tmp_path))]
+        assert subprocess.check_output(command, text=True, timeout=60) == "waited\n"
 
 
 @pytest.mark.install
