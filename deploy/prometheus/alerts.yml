@@ -1,6 +1,37 @@
 groups:
   - name: podsim
     rules:
+      # A dead controller's series go stale, so no alert but these two can fire for it. They know a
+      # pod by its metrics too, since service discovery gives its targets a job of its own naming.
+      - alert: PodsimControllerDown
+        expr: >-
+          up{job="podsim"} == 0
+          or up == 0 and on (job, instance) last_over_time(podsim_pod_info[1d])
+        for: 15s
+        labels:
+          severity: critical
+        annotations:
+          summary: The controller at {{ $labels.instance }} does not answer.
+
+      - alert: PodsimControllerMissing
+        # A target that service discovery drops has no `up` at all. It may have moved for good, so
+        # it is forgotten after 15 minutes, unless there is no pod left.
+        expr: >-
+          group by (job, instance) (
+            last_over_time(up{job="podsim"}[15m]) or last_over_time(podsim_pod_info[15m])
+          ) unless on (job, instance) up
+          or on () (
+            absent(up{job="podsim"})
+            unless on () (up and on (job, instance) last_over_time(podsim_pod_info[1d]))
+          )
+        for: 30s
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Prometheus has no target for {{ with $labels.instance }}the controller at
+            {{ . }}{{ else }}any controller{{ end }}.
+
       - alert: PodsimChipDown
         # A chip can be lost and replaced between two scrapes.
         expr: podsim_chip_up == 0 or increase(podsim_chip_replacements_total[2m]) > 0

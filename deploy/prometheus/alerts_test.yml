@@ -4,6 +4,59 @@ rule_files:
 evaluation_interval: 10s
 
 tests:
+  - name: a controller that stops answering, but not one missed scrape or another program
+    interval: 10s
+    input_series:
+      - {series: 'up{job="podsim", instance="dead"}', values: 1x2 0x6 1x3}
+      - {series: 'up{job="podsim", instance="busy"}', values: 1x3 0 1x9}
+      - {series: 'up{job="discovered", instance="found"}', values: 1x2 0x6 1x3}
+      - {series: 'podsim_pod_info{job="discovered", instance="found"}', values: 1x2 stale}
+      - {series: 'up{job="discovered", instance="database"}', values: 1x2 0x10}
+    alert_rule_test:
+      - {alertname: PodsimControllerDown, eval_time: 40s}
+      - alertname: PodsimControllerDown
+        eval_time: 50s
+        exp_alerts:
+          - exp_labels: {job: podsim, instance: dead, severity: critical}
+            exp_annotations: {summary: The controller at dead does not answer.}
+          - exp_labels: {job: discovered, instance: found, severity: critical}
+            exp_annotations: {summary: The controller at found does not answer.}
+      - {alertname: PodsimControllerMissing, eval_time: 90s}
+      - {alertname: PodsimControllerDown, eval_time: 100s}
+
+  - name: a target that vanishes beside one that stays
+    interval: 10s
+    input_series:
+      - {series: 'up{job="discovered", instance="gone"}', values: 1x2 stale}
+      - {series: 'podsim_pod_info{job="discovered", instance="gone"}', values: 1x2 stale}
+      - {series: 'up{job="discovered", instance="here"}', values: 1x120}
+      - {series: 'podsim_pod_info{job="discovered", instance="here"}', values: 1x120}
+      - {series: 'up{job="discovered", instance="database"}', values: 1x2 stale}
+    alert_rule_test:
+      - {alertname: PodsimControllerMissing, eval_time: 50s}
+      - alertname: PodsimControllerMissing
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: discovered, instance: gone, severity: critical}
+            exp_annotations: {summary: Prometheus has no target for the controller at gone.}
+      - {alertname: PodsimControllerMissing, eval_time: 20m}
+
+  - name: the only target vanishes, and is not forgotten
+    interval: 10s
+    input_series:
+      - {series: 'up{job="podsim", instance="gone"}', values: 1x2 stale}
+    alert_rule_test:
+      - alertname: PodsimControllerMissing
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: podsim, instance: gone, severity: critical}
+            exp_annotations: {summary: Prometheus has no target for the controller at gone.}
+      - alertname: PodsimControllerMissing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: podsim, severity: critical}
+            exp_annotations: {summary: Prometheus has no target for any controller.}
+
   - name: a chip that is down, or was between two scrapes
     interval: 10s
     input_series:
