@@ -20,6 +20,7 @@ _HEADER = (
 )
 
 _JOB = ("job_id", "job_name")  # Prometheus keeps `job` for the target.
+_POSITION = ("x", "y", "z", "slice_index")
 
 # For each table of a snapshot, its labels, and each column's name after `podsim_` and its help.
 _METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
@@ -87,7 +88,12 @@ _METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
 # Tables whose rows are described by labels alone.
 _INFO = {
     "pod": ("pod_info", ("slice", "generation", "topology"), "The slice that the pod emulates."),
-    "chips": ("chip_info", ("chip", "x", "y", "z", "slice_index"), "Where the chip is."),
+    "chips": ("chip_info", ("chip", *_POSITION), "Where the chip is."),
+    "placed_links": (
+        "link_info",
+        ("chip", "neighbour", "axis", "start", "end"),
+        "The link's axis, and its two chips in the order of that axis.",
+    ),
     "jobs": ("job_info", (*_JOB, "kind", "state"), "The last jobs to have started."),
 }
 
@@ -145,9 +151,20 @@ class _Single(Collector):
         return [self._family]
 
 
+def _placed(link: dict[str, Any], chips: list[dict[str, Any]]) -> dict[str, Any]:
+    """Both directions of a link get the same start and end, so that a query can join them."""
+    start, end = sorted((link["chip"], link["neighbour"]))
+    axis = next(name for name in _POSITION if chips[start][name] != chips[end][name])
+    if axis != "slice_index" and chips[end][axis] - chips[start][axis] > 1:
+        start, end = end, start  # It closes a ring, from the last chip to the first.
+    return link | {"axis": axis.removesuffix("_index"), "start": start, "end": end}
+
+
 def _own_metrics(snapshot: dict[str, Any]) -> Iterator[bytes]:
+    tables = snapshot | {"placed_links": [_placed(x, snapshot["chips"]) for x in snapshot["links"]]}
+
     def labelled(table: str, labels: tuple[str, ...]) -> list[tuple[tuple[str, ...], Any]]:
-        return [(tuple(str(row[label]) for label in labels), row) for row in snapshot[table]]
+        return [(tuple(str(row[label]) for label in labels), row) for row in tables[table]]
 
     for table, (name, labels, text) in _INFO.items():
         series = tuple((values, 1) for values, _ in labelled(table, labels))

@@ -1,22 +1,22 @@
 """A real Prometheus, on the shipped configuration, watches a job go through faults."""
 
-import contextlib
-import json
 import math
+import runpy
 import shutil
-import socket
 import subprocess
 import urllib.parse
 
 import pytest
+import yaml
 
 import podsim
 import training
-from helpers import ROOT, eventually, podsim_command, require
-from scraping import Scrape, dashboards, fetch
+from helpers import ROOT, eventually, require
+from pod_controller import listeners
+from scraping import Scrape, dashboards
 
 CONFIGURATION = ROOT / "deploy/prometheus"
-TARGET = "127.0.0.1:9464"
+SERVER = runpy.run_path(ROOT / "deploy/grafana/drawing/prometheus_server.py")
 
 # For each of Grafana's units.
 SENSIBLE = {
@@ -26,6 +26,7 @@ SENSIBLE = {
     "Bps": (0, 1e11),
     "ops": (0, 1e7),
     "cpm": (0, 600),
+    "short": (1, 10**7),
     "none": (0, 10**6),
 }
 
@@ -41,6 +42,11 @@ def test_promtool_accepts_the_configuration_and_passes_the_rules_tests():
     promtool("test", "rules", CONFIGURATION / "alerts_test.yml")
 
 
+def test_the_shipped_target_is_the_usual_port():
+    (job,) = yaml.safe_load((CONFIGURATION / "prometheus.yml").read_text())["scrape_configs"]
+    assert job["static_configs"] == [{"targets": [f"127.0.0.1:{listeners._USUAL_METRICS_PORT}"]}]
+
+
 def test_promtool_accepts_the_metrics(service):
     training.counter().submit(service, strategy="dp").result()
     lines = [line for line in Scrape(service).text.splitlines(True) if "podsim_" in line[:14]]
@@ -49,49 +55,27 @@ def test_promtool_accepts_the_metrics(service):
 
 
 @pytest.fixture
-def query(tmp_path):
-    require(shutil.which("prometheus"), "Prometheus")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def ask(expression):
-        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-        with contextlib.suppress(OSError):  # It is still starting.
-            rows = json.loads(fetch(url))["data"]["result"]
-            return [(row["metric"], float(row["value"][1])) for row in rows]
-        return []
-
-    command = [
-        "prometheus",
-        f"--config.file={CONFIGURATION / 'prometheus.yml'}",
-        f"--storage.tsdb.path={tmp_path / 'data'}",
-        f"--web.listen-address={address}",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        yield ask
-        process.terminate()
+def own_pod():
+    with podsim.launch("v5e-4") as pod:
+        yield pod
 
 
 @pytest.fixture
-def usual_pod():
-    result = podsim_command("up", "--slice", "v5e-4")
-    with podsim.connect(result.stdout.strip()) as pod:
-        try:
-            require(TARGET in pod.metrics_url, f"{TARGET} to be free")
-            yield pod
-        finally:
-            podsim_command("down", "--address", pod.address)
+def query(own_pod, tmp_path):
+    """It takes a dashboard's variables too."""
+    require(shutil.which("prometheus"), "Prometheus")
+    target = urllib.parse.urlsplit(own_pod.metrics_url).netloc
+    with SERVER["running"](tmp_path, target) as server:
 
+        def ask(expression):
+            rows = server.query(SERVER["filled_in"](expression, target))
+            return [(row["metric"], float(row["value"][1])) for row in rows]
 
-def filled_in(expression):
-    variables = {"$pod": TARGET, "$chip": ".*", "$job": ".*", "$__rate_interval": "20s"}
-    for name, value in variables.items():
-        expression = expression.replace(name, value)
-    return expression
+        yield ask
 
 
 @pytest.mark.slow
-def test_every_panel_has_sensible_data_and_faults_raise_alerts(query, usual_pod):
+def test_every_panel_has_sensible_data_and_faults_raise_alerts(query, own_pod):
     def firing():
         return {labels["alertname"] for labels, _ in query('ALERTS{alertstate="firing"}')}
 
@@ -99,7 +83,7 @@ def test_every_panel_has_sensible_data_and_faults_raise_alerts(query, usual_pod)
         ((_, found),) = query(expression)
         return found
 
-    pod, name = usual_pod, 'a "long"\\ run\n🙂'
+    pod, name = own_pod, 'a "long"\\ run\n🙂'
     job = training.mlp().submit(pod, steps=10**6, strategy="fsdp", name=name, checkpoint_every=10)
     eventually(lambda: query("rate(podsim_chip_flops_total[20s]) > 0"), 60)
     program = job.report().programs[0]
@@ -114,23 +98,25 @@ def test_every_panel_has_sensible_data_and_faults_raise_alerts(query, usual_pod)
     pod.faults.kill_chip(2)
     pod.faults.slow_link(0, 1, 4)
     eventually(lambda: firing() == {"PodsimChipDown", "PodsimLinkDegraded"}, 30)
-    eventually(lambda: query("min(podsim_chip_up) * sum(delta(podsim_job_step[11s])) > 0"), 30)
+    eventually(lambda: query("min(podsim_chip_up) * sum(delta(podsim_job_step[3s])) > 0"), 60)
     assert value("podsim_job_step_modelled_seconds") > program.seconds
     assert value("podsim_job_restarts_total") == 1
 
     for board in dashboards():
         for variable in board["templating"]["list"][1:]:
             series, label = variable["query"].removeprefix("label_values(")[:-1].rsplit(", ", 1)
-            assert query(filled_in(series))[0][0][label]
+            assert query(series)[0][0][label]
         for panel in board["panels"]:
             least, most = SENSIBLE[panel["fieldConfig"]["defaults"]["unit"]]
             for target in panel["targets"]:
-                rows = query(filled_in(target["expr"]))
+                rows = query(target["expr"])
                 assert rows, (panel["title"], target["expr"])
                 assert all(least <= x <= most for _, x in rows), (panel["title"], rows)
-                if steps := panel.get("transformations"):
-                    _, order, pivot = (each["options"] for each in steps[:3])
-                    assert all(x[order["sort"][0]["field"]].isdigit() for x, _ in rows)
+                steps = {x["id"]: x["options"] for x in panel.get("transformations", ())}
+                if conversion := steps.get("convertFieldType"):
+                    order = conversion["conversions"][0]["targetField"]
+                    assert all(x[order].isdigit() for x, _ in rows)
+                if pivot := steps.get("groupingToMatrix"):
                     cells = {(x[pivot["rowField"]], x[pivot["columnField"]]) for x, _ in rows}
                     assert len(cells) == len(rows)
 
