@@ -3,14 +3,16 @@
 A frame is a fixed header and then raw bytes, because a protobuf `bytes` field halves throughput.
 A gRPC message costs as much as copying a megabyte, so each takes all the frames that are waiting.
 To a neighbour on the same host, a large payload stays in the arena and its header says where.
+A stream that breaks is opened again, and `delivery` makes good what was lost with it.
 """
 
 import contextlib
+import dataclasses
 import functools
 import queue
 import struct
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import grpc
 
@@ -18,6 +20,7 @@ from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.network import streams
 from chip_worker.network.arena import LEAST_BYTES, Arena, Loan, Window
+from chip_worker.network.delivery import NO_RECEIPT, Inbound, Outbound, Receipt
 from chip_worker.network.mailbox import Label, Mailbox, Payload
 from pod_proto import channels, chip_pb2
 
@@ -28,9 +31,20 @@ _HEADER = struct.Struct("<qiqiiiqqqqq")
 _NO_LOAN = Loan(-1, -1)  # The piece follows the header.
 _ALIGNMENT = 8  # Of frames, so that NumPy can use a payload where it lies.
 _CONNECT_SECONDS = 15
+_RECONNECT_SECONDS = 0.05
+# Then a link asks after its last messages. Only sending shows it that its stream has broken.
+_IDLE_SECONDS = 0.5
+
+_OPTIONS = (
+    *channels.OPTIONS,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # Well within the controller's patience with a run.
+)
 
 # In a stream's metadata, the sender's invitation. The reader repeats it if it can open the arena.
 _ARENA = "podsim-arena"
+# There too, the sending chip and the link's number. The reader repeats it once it is listening.
+_LINK = "podsim-link"
 
 Frame = tuple[Payload, Payload]
 
@@ -38,16 +52,28 @@ Frame = tuple[Payload, Payload]
 class Link:
     """The sending end. Sending never blocks, so two chips that both send first cannot deadlock."""
 
-    def __init__(self, neighbour: int, address: str, token: str, offered: Arena | None) -> None:
+    def __init__(
+        self,
+        ends: tuple[int, int],
+        address: str,
+        token: str,
+        offered: Arena | None,
+        receipt: Callable[[], Receipt],
+    ) -> None:
+        """`receipt` is for what has come the other way."""
         self.address = address
-        self._neighbour = neighbour
+        self.outbound = Outbound()
+        self._chip, self._neighbour = ends
+        self._receipt = receipt
         self._bytes_sent = self._bytes_lent = 0
-        self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
-        self._channel = grpc.insecure_channel(address, channels.OPTIONS)
+        self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()  # None only wakes.
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
         self._arena: Arena | None = None
+        self._failure = ""
         self._is_answered = threading.Event()
+        self._is_closed = threading.Event()
         self._counting = threading.Lock()
-        threading.Thread(target=self._drain, args=(token, offered), daemon=True).start()
+        threading.Thread(target=self._stay_connected, args=(token, offered), daemon=True).start()
 
     def verify(self) -> None:
         if not self._is_answered.wait(_CONNECT_SECONDS):
@@ -56,8 +82,15 @@ class Link:
                 f"Chip {self._neighbour} at {self.address} did not answer its neighbour in "
                 f"{_CONNECT_SECONDS} s. Nodes must be able to reach each other on any TCP port.",
             )
+        self._raise_if_failed()
+
+    def _raise_if_failed(self) -> None:
+        if self._failure:
+            link = f"The link from chip {self._chip} to chip {self._neighbour} at {self.address}"
+            raise PodError(Code.INTERNAL, f"{link} cannot be used: {self._failure}")
 
     def send(self, label: Label, piece: Payload, offset: int, total: int) -> None:
+        self._raise_if_failed()
         size, arena = len(piece), self._arena
         loan = arena.lend(piece, self) if arena and size >= LEAST_BYTES else None
         with self._counting:
@@ -71,8 +104,12 @@ class Link:
             header = _HEADER.pack(*label, len(part), offset + start, total, *_NO_LOAN)
             self._frames.put((header, part))
 
+    def send_receipt(self) -> None:
+        self._frames.put(None)
+
     def close(self) -> None:
         """For a neighbour that is gone."""
+        self._is_closed.set()
         self._frames.put(None)
         self._channel.close()
         if self._arena:
@@ -83,27 +120,68 @@ class Link:
             neighbour=self._neighbour, bytes_sent=self._bytes_sent, bytes_lent=self._bytes_lent
         )
 
-    def _drain(self, token: str, offered: Arena | None) -> None:
-        metadata = (*channels.credentials(token), (_ARENA, offered.invitation if offered else ""))
-        sender = streams.Sender(self._channel, f"/{SERVICE}/{METHOD}", metadata)
-        self._arena = offered if _ARENA in sender.answer else None
+    def _stay_connected(self, token: str, offered: Arena | None) -> None:
+        metadata = (
+            *channels.credentials(token),
+            (_LINK, f"{self._chip} {self.outbound.link}"),
+            (_ARENA, offered.invitation if offered else ""),
+        )
+        try:
+            while not self._failure and not self._is_closed.is_set():
+                sender = streams.Sender(self._channel, f"/{SERVICE}/{METHOD}", metadata)
+                try:
+                    if _LINK in sender.answer:
+                        self._arena = offered if _ARENA in sender.answer else None
+                        self._drain(sender)
+                    else:
+                        sender.wait_for_end()
+                finally:
+                    sender.abandon()
+                if not self._is_closed.wait(_RECONNECT_SECONDS):
+                    self._failure = sender.refusal
+        except Exception as error:
+            self._failure = streams.describe_failure(error)
         self._is_answered.set()
-        while message := self._next_message():
-            sender.send(message)
-            del message  # Or an idle link would hold it.
-        sender.wait_for_end()
 
-    def _next_message(self) -> bytes:
-        """It is empty once the link is closed."""
+    def _drain(self, sender: streams.Sender) -> None:
+        """Returns when the stream breaks, or the link is closed."""
+        self._catch_up(sender)
+        self._is_answered.set()
+        while sender.is_open and not self._is_closed.is_set():
+            try:
+                parts = self._waiting_parts(_IDLE_SECONDS if self.outbound.unconfirmed() else None)
+                asks = False
+            except queue.Empty:
+                parts, asks = [], True
+            sender.send(self.outbound.seal(parts, self._receipt(), asks=asks))
+            del parts  # Or an idle link would hold them.
+
+    def _catch_up(self, sender: streams.Sender) -> None:
+        sender.send(self.outbound.seal([], self._receipt(), asks=False))
+        for message in self.outbound.unconfirmed():
+            sender.send(message)
+
+    def _waiting_parts(self, seconds: float | None) -> list[Payload]:
+        """About one message's worth. Raises queue.Empty if nothing happens for `seconds`."""
         parts: list[Payload] = []
         size = 0
-        while not parts or (size < channels.PIECE_BYTES and not self._frames.empty()):
-            if (frame := self._frames.get()) is None:
-                return b""
-            header, piece = frame
-            parts += header, piece, bytes(-len(piece) % _ALIGNMENT)
-            size += len(piece)
-        return b"".join(parts)
+        while True:
+            if frame := self._frames.get(timeout=seconds):
+                header, piece = frame
+                parts += header, piece, bytes(-len(piece) % _ALIGNMENT)
+                size += len(piece)
+            if size >= channels.PIECE_BYTES or self._frames.empty():
+                return parts
+
+
+@dataclasses.dataclass
+class _Reader:
+    """The receiving end of a link, which outlasts its streams."""
+
+    neighbour: int
+    inbound: Inbound
+    window: Window | None
+    stream: grpc.ServicerContext
 
 
 class Router:
@@ -117,6 +195,8 @@ class Router:
         self._token = token
         self._shared_host = shared_host
         self._chip = chip
+        self._readers: dict[int, _Reader] = {}  # By neighbour.
+        self._opening = threading.Lock()
         self.reroute(pod)
 
     def reroute(self, pod: Slice) -> None:
@@ -129,7 +209,8 @@ class Router:
             if not old or old.address != address:
                 is_near = address.rpartition(":")[0].strip("[]") == self._shared_host
                 offered = self.arena if is_near else None
-                self.links[neighbour] = Link(neighbour, address, self._token, offered)
+                ends, receipt = (self._chip, neighbour), functools.partial(self._receipt, neighbour)
+                self.links[neighbour] = Link(ends, address, self._token, offered, receipt)
                 if old:
                     old.close()
 
@@ -153,16 +234,41 @@ class Router:
         metadata = context.invocation_metadata()
         if not channels.is_authorized(metadata, self._token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, channels.WRONG_TOKEN)
-        window, invitation = None, str(dict(metadata).get(_ARENA, ""))
-        with contextlib.suppress(OSError, ValueError):
-            window = Window(invitation)
-        context.send_initial_metadata(((_ARENA, invitation),) if window else ())
-        streams.receive(context, functools.partial(self._receive, window))
+        name, invitation = (str(dict(metadata).get(key, "")) for key in (_LINK, _ARENA))
+        neighbour, link = map(int, name.split())
+        reader = self._reader(neighbour, link, invitation, context)
+        answer = [(_LINK, name), (_ARENA, invitation)] if reader.window else [(_LINK, name)]
+        streams.receive(context, functools.partial(self._receive, reader), answer)
         return b""
 
-    def _receive(self, window: Window | None, message: bytes) -> None:
+    def _reader(
+        self, neighbour: int, link: int, invitation: str, stream: grpc.ServicerContext
+    ) -> _Reader:
+        with self._opening:
+            if reader := self._readers.get(neighbour):
+                reader.stream.cancel()  # If only the sender saw it break, it still holds a thread.
+                reader.stream = stream
+            if not reader or reader.inbound.link != link:
+                reader = self._readers[neighbour] = _Reader(neighbour, Inbound(link), None, stream)
+                with contextlib.suppress(OSError, ValueError):
+                    reader.window = Window(invitation)
+            return reader
+
+    def _receipt(self, neighbour: int) -> Receipt:
+        reader = self._readers.get(neighbour)
+        return reader.inbound.receipt if reader else NO_RECEIPT
+
+    def _receive(self, reader: _Reader, message: bytes) -> None:
+        frames, asks, receipt = reader.inbound.open(message)
+        if back := self.links.get(reader.neighbour):
+            back.outbound.confirm(receipt)
+            if asks:
+                back.send_receipt()
+        self._pass_on(reader.window, frames)
+
+    def _pass_on(self, window: Window | None, frames: memoryview) -> None:
         """Delivers or forwards each frame."""
-        frames, at = memoryview(message), 0
+        at = 0
         while at < len(frames):
             *label, size, offset, total, start, flag = _HEADER.unpack_from(frames, at)
             at += _HEADER.size

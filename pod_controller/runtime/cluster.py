@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from chip_worker.errors import Code, PodError
@@ -100,7 +99,17 @@ def _needs(node: Node, chips: int) -> dict[str, float]:
 
 
 def _nodes() -> list[Node]:
-    free = available_resources_per_node()
+    try:
+        from ray._private.state import available_resources_per_node
+
+        free = available_resources_per_node()
+    except (ImportError, TypeError) as error:
+        raise PodError(
+            Code.FAILED_PRECONDITION,
+            f"podsim finds a cluster's free resources with a private function of Ray, which failed "
+            f"in version {ray.__version__} ({error}). Install the Ray that podsim asks for: "
+            "`pip check` names it.",
+        ) from None
     return [
         Node(
             each["NodeID"],
