@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+from podsim import _stored
 from podsim._summary import summarize
 
 
@@ -109,19 +110,4 @@ class Report:
 
     @classmethod
     def _from_dict(cls, fields: dict[str, Any]) -> Self:
-        programs = [
-            Program(
-                **program
-                | {
-                    "collectives": [Collective(**each) for each in program["collectives"]],
-                    "links": [Link(**each) for each in program["links"]],
-                }
-            )
-            for program in fields["programs"]
-        ]
-        findings = [Finding(**each) for each in fields["findings"]]
-        if sharding := fields.get("sharding"):
-            arrays = [ShardedArray(**each) for each in sharding["arrays"]]
-            candidates = [Candidate(**each) for each in sharding["candidates"]]
-            sharding = Sharding(**sharding | {"arrays": arrays, "candidates": candidates})
-        return cls(SliceDescription(**fields["slice"]), programs, findings, sharding)
+        return _stored.read(cls, fields)

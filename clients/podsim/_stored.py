@@ -1,0 +1,54 @@
+"""Reads dataclasses from JSON that another release may have written.
+
+A field that this release lacks is ignored. One that the JSON lacks takes its default, or else the
+empty value of its type: 0, "", [] or None.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+Record = TypeVar("Record")
+
+
+def read(kind: type[Record], stored: Mapping[str, Any]) -> Record:
+    values = {}
+    for name, (hint, has_default) in _fields(typing.cast(type, kind)).items():
+        if name in stored:
+            values[name] = _convert(hint, stored[name])
+        elif not has_default:
+            values[name] = _empty(hint)
+    return kind(**values)
+
+
+@functools.cache
+def _fields(kind: type) -> dict[str, tuple[Any, bool]]:
+    hints, missing = typing.get_type_hints(kind), dataclasses.MISSING
+    return {
+        x.name: (hints[x.name], x.default is not missing or x.default_factory is not missing)
+        for x in dataclasses.fields(kind)
+    }
+
+
+def _convert(hint: Any, value: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    if isinstance(hint, types.UnionType):  # X | None.
+        return _convert(typing.get_args(hint)[0], value)
+    if typing.get_origin(hint) is list:
+        (item,) = typing.get_args(hint)
+        return [_convert(item, each) for each in value]
+    if isinstance(value, dict) and isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return read(hint, value)
+    return value
+
+
+def _empty(hint: Any) -> Any:
+    if isinstance(hint, types.UnionType):
+        return None
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return read(hint, {})
+    return hint()
