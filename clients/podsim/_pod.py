@@ -133,6 +133,8 @@ class Pod:
         try:
             status = self._client.call(self._client.stub.Submit, messages(), None)
         finally:
+            if failures and isinstance(failures[0], PodsimError):
+                raise failures[0] from None
             if failures:
                 raise PodsimError(f"Could not read the job's arrays: {failures[0]}") from None
         return Job(self._client, status, (list(request.state), request.structure))
@@ -142,7 +144,9 @@ class Pod:
             # Its own pod may have ended, and left its state folder to this one.
             return next((x for x in self.jobs() if x.id == source.id), source)._resumption()
         if isinstance(source, str) and source.isalnum():
-            return self.job(source)._resumption()
+            is_file = os.path.isfile(source)  # noqa: PTH113  Path's raises if the name is too long.
+            if not is_file or any(job.id == source for job in self.jobs()):
+                return self.job(source)._resumption()
         try:
             return checkpoints.load(Path(source).read_bytes())
         except (OSError, TypeError) as error:
@@ -163,7 +167,10 @@ class Pod:
         return [Job(self._client, status) for status in listed.jobs]
 
     def close(self) -> None:
-        """Ends a launched pod or leaves a connected one, and detaches JAX if it was attached."""
+        """Ends a launched pod or leaves a connected one, and detaches JAX if it was attached.
+
+        A launched pod with a state folder first saves a checkpoint of its running job.
+        """
         if self._is_closed:
             return
         self._is_closed = True

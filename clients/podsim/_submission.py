@@ -46,12 +46,37 @@ class _Leaf:
             if not jnp.issubdtype(dtype, np.number) and dtype.kind != "b":
                 raise PodsimError(f"{where} is of {leaf.dtype}, and must hold numbers.")
             return cls(leaf, jax.ShapeDtypeStruct(leaf.shape, dtype))
-        seen = jax.typeof(leaf)
+        try:
+            seen = jax.typeof(leaf)
+        except OverflowError:
+            raise _out_of_range(where, leaf, jax.dtypes.canonicalize_dtype(int)) from None
         return cls(leaf, jax.ShapeDtypeStruct(seen.shape, seen.dtype, weak_type=seen.weak_type))
 
     def wrap(self, argument: Any) -> Any:
         name = self.key_implementation
         return jax.random.wrap_key_data(argument, impl=name) if name else argument
+
+    def type_name(self) -> str:
+        return _stored_type_name(self.type, self.key_implementation)
+
+    def pieces(self, where: str) -> Iterator[bytes]:
+        if isinstance(self.array, jax.ShapeDtypeStruct):
+            raise PodsimError(f"{where} is {self.array}, which has no values.")
+        if np.ma.is_masked(self.array):
+            raise PodsimError(
+                f"{where} is a masked array, and a TPU would compute with the values that it "
+                "hides. Pass its .filled(value), and the mask as an array of its own."
+            )
+        dtype = self.type.dtype
+        for piece in _pieces(np.asarray(self.array)):
+            sent = piece.astype(dtype, copy=False)
+            if (
+                dtype.kind in "iu"
+                and dtype != piece.dtype
+                and (wrapped := piece[sent != piece]).size
+            ):
+                raise _out_of_range(where, wrapped[0], dtype)
+            yield sent.tobytes()
 
     def describe(self, path: str) -> JobArray:
         kind = ArrayType(dtype=self.type.dtype.name, shape=self.type.shape)
@@ -98,8 +123,11 @@ class Request:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """The state that was given then only says what the checkpoint has to hold."""
-        ours = {path: _type_name(leaf.type) for path, leaf in self.state.items()}
-        theirs = {path: _type_name(array) for path, array in checkpoint.arrays.items()}
+        ours = {path: leaf.type_name() for path, leaf in self.state.items()}
+        theirs = {
+            path: _stored_type_name(array, checkpoint.key_implementations.get(path, ""))
+            for path, array in checkpoint.arrays.items()
+        }
         if differences := _differences(ours, theirs, "in `state`", "in the checkpoint"):
             raise PodsimError(f"The state differs from that of the job to resume: {differences}.")
         for path, array in checkpoint.arrays.items():
@@ -152,11 +180,9 @@ class Request:
 
     def messages(self) -> Iterator[Submission]:
         yield Submission(spec=self.spec, module=self._module)
-        for leaf in (*self.state.values(), *self._data.values()):
-            if isinstance(leaf.array, jax.ShapeDtypeStruct):
-                raise PodsimError(f"{leaf.array} has no values.")
-            for piece in _pieces(np.asarray(leaf.array)):
-                yield Submission(data=piece.astype(leaf.type.dtype, copy=False).tobytes())
+        for kind, leaves in (("state", self.state), ("data", self._data)):
+            for path, leaf in leaves.items():
+                yield from (Submission(data=x) for x in leaf.pieces(f"The {kind}'s {path}"))
 
 
 def _pieces(array: Any) -> Iterator[Any]:
@@ -181,6 +207,20 @@ def _type_name(leaf: Any) -> str:
     except TypeError:
         return f"a {type(leaf).__name__}"
     return f"{jax.dtypes.canonicalize_dtype(seen.dtype, True)}[{','.join(map(str, seen.shape))}]"
+
+
+def _stored_type_name(array: Any, key_implementation: str) -> str:
+    """Keys of different implementations may have the same data, and give different numbers."""
+    if key_implementation:
+        return f"{key_implementation} keys in {_type_name(array)}"
+    return _type_name(array)
+
+
+def _out_of_range(where: str, value: Any, dtype: Any) -> PodsimError:
+    return PodsimError(
+        f"{where} holds {value}, which does not fit in the {dtype} that JAX makes of it. Turn "
+        "jax_enable_x64 on, or convert it yourself."
+    )
 
 
 def _differences(ours: dict[str, str], theirs: dict[str, str], here: str, there: str) -> str:

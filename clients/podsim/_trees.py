@@ -48,4 +48,5 @@ def unflatten(arrays: Mapping[str, Any], paths: list[str], structure: Any) -> An
 
 
 def listed(paths: list[str]) -> str:
-    return ", ".join(paths[:8]) + f" and {len(paths) - 8} more" * (len(paths) > 8)
+    shown = ", ".join(paths[:8])
+    return f"{shown} and {len(paths) - 8} more" if len(paths) > 8 else shown
