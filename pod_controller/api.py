@@ -24,6 +24,7 @@ from pod_proto import channels, compiler_pb2, pod_pb2, pod_pb2_grpc
 from pod_proto.job_pb2 import JobStatus
 from pod_proto.pod_pb2 import Empty, JobName
 from pod_proto.program_pb2 import Callback
+from pod_proto.settings import Settings
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -50,7 +51,7 @@ class EstimatingService(pod_pb2_grpc.PodServicer):
             yield
         except Exception as cause:
             error = PodError.wrap(cause, "to answer a call")
-            await context.abort(error.code, error.message[: channels.LONGEST_ERROR])
+            await context.abort(error.code, channels.fit_error(error.message))
 
     async def GetStatus(
         self, request: pod_pb2.StatusRequest, context: Context
@@ -129,14 +130,17 @@ class PodService(EstimatingService):
         faults: Faults,
         queue: Queue,
         monitor: Monitor,
+        settings: Settings,
     ) -> None:
         super().__init__(runtime, backend, token)
         self.is_shutting_down = asyncio.Event()
+        self.has_closed = asyncio.Event()  # Its jobs are stored.
         self.ports = pod_pb2.Ports()
         self._fleet = fleet
         self._faults = faults
         self._queue = queue
         self._monitor = monitor
+        self._settings = settings
 
     async def GetStatus(
         self, request: pod_pb2.StatusRequest, context: Context
@@ -178,7 +182,8 @@ class PodService(EstimatingService):
 
             async def work(job: Job) -> None:
                 with self._backend.admitting(job.status.id, job.runtime, job.note):
-                    await asyncio.wait([exit_event])
+                    async with job.interruptible():
+                        await asyncio.wait([exit_event])
                 if exit_event.cancelled() or not (event := exit_event.result()):
                     job.status.cancelling = True  # Its command has gone.
                 elif event.exit_status:
@@ -199,15 +204,14 @@ class PodService(EstimatingService):
 
     async def ListJobs(self, request: Empty, context: Context) -> pod_pb2.JobList:
         async with self._answering(context):
-            return pod_pb2.JobList(jobs=self._queue.store.statuses())
+            return pod_pb2.JobList(jobs=map(self._queue.explained, self._queue.store.statuses()))
 
     async def GetJob(self, request: JobName, context: Context) -> JobStatus:
         async with self._answering(context):
             return self._status(request.id)
 
     def _status(self, job: str) -> JobStatus:
-        status = JobStatus()
-        status.CopyFrom(self._queue.record(job).status)
+        status = self._queue.explained(self._queue.record(job).status)
         status.checkpoints.extend(map(str, JobFiles(self._queue.store.folder, job).checkpoints()))
         return status
 
@@ -225,6 +229,11 @@ class PodService(EstimatingService):
                 while not has_ended(job.status):
                     await job.changed.wait()
             return self._status(request.id)
+
+    async def DeleteJob(self, request: JobName, context: Context) -> Empty:
+        async with self._answering(context):
+            await self._queue.delete(request.id)
+            return Empty()
 
     async def ReadCheckpoint(
         self, request: JobName, context: Context
@@ -249,8 +258,10 @@ class PodService(EstimatingService):
             await self._faults.inject(request)
             return Empty()
 
-    async def ShutDown(self, request: Empty, context: Context) -> Empty:
+    async def ShutDown(self, request: Empty, context: Context) -> pod_pb2.JobList:
         async with self._answering(context):
-            self._queue.close()
-            self.is_shutting_down.set()
-            return Empty()
+            if self._settings.for_script:
+                raise PodError(Code.FAILED_PRECONDITION, channels.BELONGS_TO_SCRIPT)
+            self.is_shutting_down.set()  # The pod ends even if this caller leaves.
+            await self.has_closed.wait()
+            return pod_pb2.JobList(jobs=map(self._status, self._queue.jobs))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -59,7 +60,9 @@ class Controller:
 
     async def serve(self) -> None:
         """Returns when the pod is shut down."""
-        store = Store(Path(self._settings.state_folder or self._folder / "state"))
+        settings = self._settings
+        state_folder = Path(settings.state_folder or self._folder / "state")
+        store = Store(state_folder, or_next_free=settings.numbers_state_folders)
         compiler_started = asyncio.create_task(self._compiler.start())
         await asyncio.sleep(0)  # Lets the compiler's process begin loading while Ray blocks us.
         fleet = await self._start_chips()
@@ -67,18 +70,23 @@ class Controller:
         runtime, faults = Runtime(Chips(fleet), self._compiler), Faults(fleet)
         queue, backend = Queue(store, runtime, faults), self._backend(runtime)
         monitor = Monitor(runtime, fleet, queue)
-        service = PodService(runtime, backend, self._token, fleet, faults, queue, monitor)
+        service = PodService(runtime, backend, self._token, fleet, faults, queue, monitor, settings)
         server, port = await listeners.grpc_server(self._settings, service, backend)
         service.ports = await listeners.serve_monitors(self._settings, server, port, monitor)
+        # Not sooner, since Ray sets a handler of its own.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, service.is_shutting_down.set)
         await self._open(server, port)
         duties = runtime.engine.supervise, queue.serve, monitor.run, service.is_shutting_down.wait
         tasks = [asyncio.create_task(duty()) for duty in duties]
         for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
+        await queue.close(saving=bool(settings.state_folder))
+        service.has_closed.set()
         await server.stop(grace=1)
 
     async def _open(self, server: grpc.aio.Server, port: int) -> None:
         await server.start()
+        Settings.mark_ready(self._folder)
         self._events.send(address=channels.reachable_address(self._settings.host, port))
 
     def _backend(self, runtime: Runtime) -> BackendService:

@@ -62,5 +62,5 @@ class Callbacks:
                 answer.arrays.add(type=kind, data=result.tobytes())
         except BaseException as error:
             answer.failure.code = grpc.StatusCode.UNKNOWN.value[0]
-            answer.failure.message = f"{type(error).__name__}: {error}"[: channels.LONGEST_ERROR]
+            answer.failure.message = channels.fit_error(f"{type(error).__name__}: {error}")
         self._answers.put(answer)

@@ -16,12 +16,13 @@ from pathlib import Path
 from rich.console import Console
 
 from chip_worker.hardware import Slice
-from pod_proto.settings import Settings
+from pod_proto.settings import SAVE_SECONDS, Settings
 from podsim import _folders
 from podsim._errors import PodsimError
 
 _SILENCE_SECONDS = 180  # Between signs of progress.
 _STOP_SECONDS = 8
+_QUIET_SECONDS = 5  # An end that takes longer is explained.
 
 
 def say(message: str) -> None:
@@ -38,6 +39,7 @@ class Controller:
         """A `detached` pod outlives this process."""
         pod, estimating = Slice.from_json(settings.slice), settings.estimating
         self.max_steps = settings.max_steps
+        self._keeps_state = bool(settings.state_folder)
         self.on_step_limit: Callable[[], None] = lambda: None
         started = time.monotonic()
         self.folder, self.token = _folders.create()
@@ -69,9 +71,28 @@ class Controller:
         say(f"{pod.name} is ready: {count} ({pod.chip.device_kind}), {seconds:.1f} s wall-clock")
 
     def stop(self) -> None:
+        """A pod with a state folder saves its running job first, unless Ctrl-C cuts that short."""
         if os.getpid() != self._owner:
             return  # A forked child is exiting.
         self.process.terminate()
+        try:
+            if self._keeps_state:
+                self._wait_for_save()
+        except KeyboardInterrupt:
+            self.process.send_signal(signal.SIGQUIT)
+            raise
+        finally:
+            self._wait_for_end()
+
+    def _wait_for_save(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_QUIET_SECONDS)
+        if self.process.returncode is None:
+            say("waiting for the pod to save its job. Ctrl-C ends it without that.")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(SAVE_SECONDS)
+
+    def _wait_for_end(self) -> None:
         try:
             self.process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:

@@ -124,6 +124,13 @@ class Job:
         """Returns once the job has ended. A running job saves a checkpoint first, if it can."""
         self._client.call(self._client.stub.CancelJob, pod_pb2.JobName(id=self.id), None)
 
+    def delete(self) -> None:
+        """Removes the job, with its result, checkpoints and metrics, from the state folder.
+
+        Raises PodsimError if it has not ended: `cancel` it first.
+        """
+        self._client.call(self._client.stub.DeleteJob, pod_pb2.JobName(id=self.id), None)
+
     def __repr__(self) -> str:
         return f"<podsim.Job {self.id} {self.name!r}>"
 

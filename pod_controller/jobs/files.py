@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,16 @@ from chip_worker.errors import Code, PodError
 from chip_worker.hardware import format_bytes
 from pod_proto import checkpoints
 from pod_proto.checkpoints import Checkpoint
-from pod_proto.job_pb2 import JobSpec
+from pod_proto.job_pb2 import JobArray, JobSpec
 
 _KEPT_CHECKPOINTS = 2
+_HEADER_BYTES = 512  # A generous figure for one array of a checkpoint, without its path.
 _UNFINISHED = ".unfinished-"  # What a folder's name starts with until all of it is on disk.
+_ENDED = "ended-"  # And then the state: see `JobFiles.mark_ended`.
+
+
+class Damaged(OSError):
+    """A file's content is not what was written."""
 
 
 def sweep(state_folder: Path) -> None:
@@ -36,11 +43,14 @@ class JobFiles:
 
     async def receive(self, spec: JobSpec, module: bytes, pieces: AsyncIterator[bytes]) -> int:
         """Stores the program, the state and the data, and returns their CRC. Raises OSError."""
-        size, checksum = _size(spec), zlib.crc32(module)
+        size, checksum = _size((*spec.state, *spec.data)), zlib.crc32(module)
         self.folder.parent.mkdir(mode=0o700, exist_ok=True)
-        if size + len(module) > (free := shutil.disk_usage(self.folder.parent).free):
-            needed = format_bytes(size + len(module))
-            raise OSError(f"it takes {needed}, and the disk has {format_bytes(free)} free")
+        result, free = state_bytes(spec), shutil.disk_usage(self.folder.parent).free
+        if size + len(module) + result > free:
+            raise OSError(
+                f"it takes {format_bytes(size + len(module))}, its result {format_bytes(result)} "
+                f"more, and the disk has {format_bytes(free)} free"
+            )
         with _drafting(self.folder) as draft:
             inputs = draft / self._inputs.name
             inputs.mkdir()
@@ -59,11 +69,14 @@ class JobFiles:
         return checksum
 
     def inputs(self, spec: JobSpec, checksum: int) -> tuple[bytes, list[Array], list[Array]]:
-        """The program, and the initial state and the data as mapped arrays. Raises OSError."""
+        """The program, and the initial state and the data as mapped arrays.
+
+        Raises Damaged, or another OSError if they may yet be whole.
+        """
         module, file = (self._inputs / "program").read_bytes(), self._inputs / "arrays"
         content = np.memmap(file, np.uint8, "r") if file.stat().st_size else np.empty(0, np.uint8)
         if zlib.crc32(content.data, zlib.crc32(module)) != checksum:
-            raise OSError(f"the checksum of {self._inputs} does not match")
+            raise Damaged(f"the checksum of {self._inputs} does not match")
         arrays = []
         for value in (encoding.decode_type(each.type) for each in (*spec.state, *spec.data)):
             arrays.append(dtypes.from_bytes(content[: value.host_bytes], value.dtype, value.shape))
@@ -71,7 +84,27 @@ class JobFiles:
         return module, arrays[: len(spec.state)], arrays[len(spec.state) :]
 
     def delete_inputs(self) -> None:
-        shutil.rmtree(self._inputs, ignore_errors=True)
+        for folder in (self._inputs, *self.folder.glob(f"{_ENDED}*")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def mark_ended(self, state: str) -> None:
+        """Deletes the inputs of a job whose end cannot be stored, and keeps it in a folder's name.
+
+        Renaming takes no room, so it works on a full disk.
+        """
+        with contextlib.suppress(OSError):
+            marker = self._inputs.rename(self.folder / f"{_ENDED}{state}")
+            for file in marker.iterdir():
+                file.unlink()
+
+    def marked_state(self) -> str | None:
+        return next((x.name.removeprefix(_ENDED) for x in self.folder.glob(f"{_ENDED}*")), None)
+
+    def delete(self) -> None:
+        """Raises OSError, or PodError and then deletes nothing."""
+        self.require_known_formats()
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
 
     def save_trace(self, trace: bytes) -> None:
         self.folder.parent.mkdir(mode=0o700, exist_ok=True)
@@ -89,20 +122,71 @@ class JobFiles:
         """Oldest first."""
         return sorted(self.folder.glob("step-*.safetensors"))
 
+    def require_known_formats(self) -> None:
+        for file in self.checkpoints():
+            if refusal := _refusal_of_newer(file):
+                raise refusal
+
     def save(self, checkpoint: Checkpoint) -> None:
         """Raises OSError, and then leaves the earlier checkpoints as they were."""
         file = self.folder / f"step-{checkpoint.step:010}.safetensors"
+        if refusal := _refusal_of_newer(file):
+            raise OSError(refusal.message.rstrip("."))
         with _drafting(file) as draft:
             checkpoints.save(checkpoint, draft / "checkpoint")
             _sync(draft / "checkpoint")
             (draft / "checkpoint").rename(file)
         _sync(self.folder)
-        for old in self.checkpoints()[:-_KEPT_CHECKPOINTS]:
-            old.unlink()
+        for old in self._own_checkpoints()[:-_KEPT_CHECKPOINTS]:
+            old.unlink(missing_ok=True)
+
+    def save_last(self, checkpoint: Checkpoint, *, is_result: bool) -> None:
+        """As `save`, but older checkpoints give way, if that makes enough room."""
+        try:
+            self.save(checkpoint)
+        except OSError:
+            if not (victims := self._in_the_way(checkpoint, is_result)):
+                raise
+            for file in victims:
+                file.unlink(missing_ok=True)
+            self.save(checkpoint)
+
+    def _in_the_way(self, checkpoint: Checkpoint, is_result: bool) -> list[Path]:
+        own = self._own_checkpoints()
+        at_most = sum(
+            x.nbytes + 3 * len(path) + _HEADER_BYTES for path, x in checkpoint.arrays.items()
+        )
+        needed = max((file.stat().st_size for file in own), default=at_most)  # They are all alike.
+        missing = needed - shutil.disk_usage(self.folder).free
+        spares = [*self.folder.glob("step-*.damaged"), *own[:-1]]
+        if missing <= 0:  # A quota, which does not show, may be in the way.
+            return spares
+        candidates = itertools.chain(spares, self._last_resorts()) if is_result else spares
+        victims = []
+        for file in candidates:
+            victims.append(file)
+            missing -= file.stat().st_blocks * 512
+            if missing <= 0:
+                return victims
+        return []
+
+    def _last_resorts(self) -> Iterator[Path]:
+        """The checkpoint that the result replaces, and then those that other jobs can spare."""
+        yield from self._own_checkpoints()[-1:]
+        for folder in sorted(set(self.folder.parent.iterdir()) - {self.folder}):
+            stored = JobFiles(self.folder.parents[1], folder.name)._own_checkpoints()
+            if stored[:-1] and _is_whole(stored[-1]):
+                yield from stored[:-1]
+
+    def _own_checkpoints(self) -> list[Path]:
+        """Those that this release may delete."""
+        return [file for file in self.checkpoints() if not _refusal_of_newer(file)]
 
     def newest(self, note: Callable[[str], None]) -> tuple[Checkpoint, bytes] | None:
-        """The newest checkpoint that is whole, and its file's content."""
+        """The newest checkpoint that is whole, and its content. A newer format is a PodError."""
         for file in reversed(self.checkpoints()):
+            if refusal := _refusal_of_newer(file):
+                raise refusal
             try:
                 content = file.read_bytes()
                 return checkpoints.load(content), content
@@ -115,8 +199,28 @@ class JobFiles:
         return None
 
 
-def _size(spec: JobSpec) -> int:
-    return sum(encoding.decode_type(each.type).host_bytes for each in (*spec.state, *spec.data))
+def _refusal_of_newer(file: Path) -> PodError | None:
+    try:
+        with contextlib.suppress(OSError), file.open("rb") as content:
+            checkpoints.require_known_format(content)
+    except checkpoints.NewerFormat as error:
+        return PodError(Code.FAILED_PRECONDITION, f"The checkpoint {file} {error}.")
+    return None
+
+
+def _is_whole(file: Path) -> bool:
+    with contextlib.suppress(OSError, checkpoints.CheckpointError):
+        checkpoints.load(file.read_bytes())
+        return True
+    return False
+
+
+def state_bytes(spec: JobSpec) -> int:
+    return _size(spec.state)
+
+
+def _size(arrays: Iterable[JobArray]) -> int:
+    return sum(encoding.decode_type(each.type).host_bytes for each in arrays)
 
 
 @contextlib.contextmanager

@@ -1,18 +1,28 @@
 """A job that has not ended, as the queue, its own work and its watchers share it."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from pod_controller.jobs.files import JobFiles
 from pod_controller.jobs.store import Store
 from pod_controller.runtime.runtime import Runtime
+from pod_proto import channels
 from pod_proto.job_pb2 import JobRecord, JobStatus
 from pod_proto.pod_pb2 import Updates
 
 _KEPT_NOTES = 20
+
+
+class Stopped(Exception):
+    """The job was asked to stop, and has, short of its end."""
+
+
+class CannotGoOn(Exception):
+    """Not on this pod, though it might on another. The message says why."""
 
 
 def has_ended(status: JobStatus) -> bool:
@@ -41,7 +51,7 @@ class Job:
         runtime: Runtime,
         work: Callable[["Job"], Awaitable[None]],
     ) -> None:
-        """`work` returns soon after `cancelling` is set, and raises PodError if the job fails."""
+        """`work` raises PodError if the job fails, and Stopped or CannotGoOn if it does not end."""
         self.record = record
         self.status = record.status
         self.store = store
@@ -49,8 +59,40 @@ class Job:
         self.runtime = runtime.with_own_report()
         self.work = work
         self.progress = Progress(record.status)
-        self.cancelling = asyncio.Event()
+        self.is_recovered = False  # It was submitted to an earlier pod.
+        self.obstacle = ""  # Why this pod leaves it queued.
+        self.stopping = asyncio.Event()
         self.changed = asyncio.Event()  # It is set once, and replaced.
+        self._deadline: float | None = None
+        self._timeout: asyncio.Timeout | None = None
+
+    @property
+    def has_stepped(self) -> bool:
+        """On this pod."""
+        return self.progress.wall_seconds is not None
+
+    def stop(self, grace_seconds: float) -> None:
+        """Sets `stopping`, and after the grace breaks off whatever is `interruptible`."""
+        if not self.stopping.is_set():
+            self.stopping.set()
+            self._deadline = asyncio.get_running_loop().time() + grace_seconds
+            if self._timeout:
+                self._timeout.reschedule(self._deadline)
+
+    @contextlib.asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        """Raises Stopped if it is broken off."""
+        timeout = asyncio.timeout_at(self._deadline)
+        try:
+            async with timeout:
+                self._timeout = timeout
+                yield
+        except TimeoutError:
+            if timeout.expired():
+                raise Stopped from None
+            raise
+        finally:
+            self._timeout = None
 
     def publish(self, *updates: Updates.Update) -> None:
         """Call it after any change to the record."""
@@ -59,7 +101,9 @@ class Job:
         self.changed = asyncio.Event()
 
     def note(self, text: str) -> None:
-        self.status.notes.append(text)
+        if text in self.status.notes[-1:]:
+            return
+        self.status.notes.append(channels.fit_error(text))
         del self.status.notes[:-_KEPT_NOTES]
         self.publish()
 

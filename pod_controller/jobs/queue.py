@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import json
 import secrets
 import shutil
@@ -10,19 +11,24 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from chip_worker.errors import Code, PodError
+from pod_controller.containment import contained
 from pod_controller.faults import Faults
-from pod_controller.jobs import checks, files, strategies, training
-from pod_controller.jobs.job import Job, Progress, has_ended
+from pod_controller.jobs import checks, files, hardware, strategies, training
+from pod_controller.jobs.job import CannotGoOn, Job, Progress, Stopped, has_ended
 from pod_controller.jobs.store import Store
 from pod_controller.runtime.runtime import Runtime
+from pod_proto import channels
 from pod_proto.job_pb2 import JobRecord, JobSpec, JobStatus
 from pod_proto.pod_pb2 import Updates
+from pod_proto.settings import SAVE_SECONDS
 
 MOST_WAITING = 1000
 MONITORED_JOBS = 10  # The last to have started. More would make the metrics grow without end.
 
-# For a cancelled job to finish its step and save it, or a script to exit.
+# For a cancelled job to finish its step, or a script to exit. A step that takes longer is broken
+# off, and the one before it is saved.
 _GRACE_SECONDS = 5
+_CLOSING_GRACE_SECONDS = 2  # The same when the pod ends, for which Docker allows 10 s in all.
 
 
 class Queue:
@@ -33,9 +39,8 @@ class Queue:
         self._runtime = runtime
         self._faults = faults
         self._waiting: asyncio.Queue[Job] = asyncio.Queue()
-        self._is_closed = False
-        pod = runtime.pod
-        self._slice = pod.name if pod.num_slices == 1 else f"{pod.num_slices} x {pod.name}"
+        self._is_closing = self._is_closed = False
+        self._turn = asyncio.Lock()  # The running job has it.
         files.sweep(store.folder)
         for status in store.statuses():
             if has_ended(status):
@@ -44,17 +49,51 @@ class Queue:
                 self._recover(store.record(status.id))
 
     def _recover(self, record: JobRecord) -> None:
+        if has_ended(record.status):  # It is damaged, and so no longer agrees with the list.
+            self.store.note(record)
+            return
         job = self._admit(record, self._train)
+        job.is_recovered = True
         if job.status.kind == "script":
             self._end(job, "failed", "The pod ended before the script did.")
+        elif state := job.files.marked_state():
+            self._end_as_marked(job, state)
         elif job.status.cancelling:
             self._end(job, "cancelled")
-        elif job.status.state == "running":
+        else:
+            with contained("to take the job up", functools.partial(self._hold, job)):
+                self._take_up(job)
+
+    def _end_as_marked(self, job: Job, state: str) -> None:
+        if state == "succeeded":
+            job.status.step = job.status.steps
+        lost = "The disk was full when it ended, so its last metrics and notes were not stored."
+        job.note(lost)
+        self._end(job, state, lost if state == "failed" else "")
+
+    def _take_up(self, job: Job) -> None:
+        hardware.complete(job.record)
+        if difference := hardware.mismatch(job.record, self._runtime.pod):
+            job.obstacle = (
+                f"Job {job.status.id} {difference}. It goes on when such a pod is started on this "
+                "state folder. To run it here, submit it again, with resume_from if it has a "
+                "checkpoint."
+            )
+        if job.status.state == "running":  # An orderly end would have left it queued.
             job.status.state = "queued"
             try:
                 training.count_restart(job, "The pod ended.")
             except PodError as error:
                 self._end(job, "failed", error.message)
+
+    def _hold(self, job: Job, why: str) -> None:
+        job.status.state = "queued"
+        job.obstacle = channels.fit_error(
+            f"Job {job.status.id} waits for a later pod on this state folder, and has lost "
+            f"nothing. It cannot go on here: {why}"
+        )
+        job.runtime = self._runtime.with_own_report()  # What was tried here is not its report.
+        job.publish()
 
     async def _train(self, job: Job) -> None:
         await training.train(job, self._faults)
@@ -66,6 +105,7 @@ class Queue:
         sharding, report = await strategies.choose(spec, module, runtime.pod, runtime.compiler)
         report["programs"][0]["executions"] = 0
         record.MergeFrom(JobRecord(spec=spec, sharding=sharding, report=json.dumps(report)))
+        record.chip.CopyFrom(hardware.describe(runtime.pod.chip))
         record.status.step, record.status.steps = spec.steps_done, spec.steps
         record.status.notes.extend(report["sharding"]["notes"])
         folder = files.JobFiles(self.store.folder, record.status.id)
@@ -86,28 +126,38 @@ class Queue:
         return self._admit(record, work)
 
     def _new_record(self, name: str, kind: str) -> JobRecord:
+        if self._is_closing:
+            raise PodError(Code.ABORTED, "The pod is shutting down, and takes no more jobs.")
         if len(self.jobs) >= MOST_WAITING:
             message = f"The queue is full, with {MOST_WAITING} jobs. Wait, or cancel some."
             raise PodError(Code.RESOURCE_EXHAUSTED, message)
         status = JobStatus(id=secrets.token_hex(6), name=name, kind=kind, state="queued")
-        status.slice, status.submitted_at = self._slice, time.time()
+        status.slice, status.submitted_at = hardware.name_of(self._runtime.pod), time.time()
         return JobRecord(status=status)
 
     def _cannot_store(self, error: OSError) -> PodError:
         return PodError(
             Code.RESOURCE_EXHAUSTED,
-            f"The job cannot be stored in {self.store.folder}: {error}. Free some disk space, or "
-            "start the pod with another state folder.",
+            f"The job cannot be stored in {self.store.folder}: {error}. Free some disk space, as "
+            "with `podsim jobs delete`, or start the pod with another state folder.",
         )
 
     def _admit(self, record: JobRecord, work: Callable[[Job], Awaitable[None]]) -> Job:
         job = self.jobs[record.status.id] = Job(record, self.store, self._runtime, work)
-        if record.status.slice == self._slice:  # Otherwise it waits for a pod like its own.
-            self._waiting.put_nowait(job)
+        self._waiting.put_nowait(job)
         return job
 
     def record(self, job: str) -> JobRecord:
         return self.jobs[job].record if job in self.jobs else self.store.record(job)
+
+    def explained(self, status: JobStatus) -> JobStatus:
+        """A copy, with a note if this pod leaves the job waiting. That is not for later pods."""
+        copy = JobStatus()
+        copy.CopyFrom(status)
+        if (job := self.jobs.get(status.id)) and job.obstacle:
+            copy.waits = True
+            copy.notes.append(job.obstacle)
+        return copy
 
     async def watch(self, job: str, after_step: int) -> AsyncIterator[Updates]:
         record = self.record(job)
@@ -117,13 +167,8 @@ class Queue:
                 yield Updates(names=record.spec.metrics, updates=updates)
             elif job not in self.jobs:
                 return
-            elif record.status.slice != self._slice:
-                raise PodError(
-                    Code.FAILED_PRECONDITION,
-                    f"Job {job} is for {record.status.slice}, and this pod is {self._slice}. It "
-                    "goes on when such a pod is started on this state folder. To continue it "
-                    "here, submit it again with resume_from.",
-                )
+            elif obstacle := self.jobs[job].obstacle:
+                raise PodError(Code.FAILED_PRECONDITION, obstacle)
             else:
                 self.require_open(job)
                 await self.jobs[job].changed.wait()
@@ -148,69 +193,127 @@ class Queue:
 
     async def trace(self, job: str) -> bytes:
         self.record(job)  # It refuses what is not a job's id.
-        if unfinished := self.jobs.get(job):
+        unfinished = self.jobs.get(job)
+        if unfinished and (unfinished.has_stepped or not unfinished.is_recovered):
             await unfinished.runtime.recorder.settle()
             return unfinished.runtime.recorder.to_trace()
         return files.JobFiles(self.store.folder, job).trace()
 
-    def close(self) -> None:
-        """Stores what there is, and tells watchers not to wait."""
+    async def close(self, *, saving: bool) -> None:
+        """Leaves the running job queued, with a checkpoint, and tells watchers not to wait."""
+        self._is_closing = True
+        for job in list(self.jobs.values()):
+            if saving and (job.status.kind, job.status.state) == ("training", "running"):
+                job.stop(_CLOSING_GRACE_SECONDS)
+                await self._turn.acquire()
+                self._turn.release()
         self._is_closed = True
         for job in self.jobs.values():
             job.publish()
-        with contextlib.suppress(OSError):
-            self.store.flush()
+        self.store.settle()
 
     def cancel(self, job: Job) -> None:
         if job.status.state == "queued":
             self._end(job, "cancelled")
         elif job.status.state == "running":
             job.status.cancelling = True
-            job.cancelling.set()
+            job.stop(_GRACE_SECONDS)
             job.publish()
-            with contextlib.suppress(OSError):
-                self.store.flush()
+            self.store.try_to_flush()
+
+    async def delete(self, job: str) -> None:
+        status = self.record(job).status
+        if not has_ended(status):
+            raise PodError(
+                Code.FAILED_PRECONDITION,
+                f"Job {job} is {status.state}, and only a job that has ended can be deleted. "
+                f"Cancel it first, with `podsim jobs cancel {job}`.",
+            )
+        try:
+            # The files go first: on a full disk, that makes room to change the store.
+            await asyncio.to_thread(files.JobFiles(self.store.folder, job).delete)
+            self.store.delete(job)
+        except OSError as error:
+            message = f"Job {job} cannot be deleted from {self.store.folder}: {error}."
+            raise PodError(Code.FAILED_PRECONDITION, message) from None
+        for progress in [each for each in self.recent if each.status.id == job]:
+            self.recent.remove(progress)
 
     async def serve(self) -> None:
         """Runs for ever."""
         self._runtime.engine.spawn(self.store.flush_regularly())
-        while job := await self._waiting.get():
-            if job.status.state == "queued":
-                await self._perform(job)
+        while True:
+            await self._give_turn(await self._waiting.get())
+
+    async def _give_turn(self, job: Job) -> None:
+        async with self._turn:
+            if job.status.state == "queued" and not job.obstacle and not self._is_closing:
+                with contained("to run the job", functools.partial(self._end, job, "failed")):
+                    await self._perform(job)
 
     async def _perform(self, job: Job) -> None:
         job.status.state, job.status.started_at = "running", job.status.started_at or time.time()
         job.publish()
-        with contextlib.suppress(OSError):
-            self.store.flush()
+        self.store.try_to_flush()
         job.progress.at = time.time()
         self.recent.append(job.progress)
-        work = asyncio.ensure_future(job.work(job))
-        cancelling = asyncio.ensure_future(job.cancelling.wait())
-        await asyncio.wait([work, cancelling], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([work], timeout=_GRACE_SECONDS)
-        for task in (work, cancelling):
-            task.cancel()
-        await asyncio.wait([work])
-        await job.update_report()
-        with contextlib.suppress(OSError):
-            job.files.save_trace(job.runtime.recorder.to_trace())
-        if work.cancelled() or job.status.cancelling:
+        error = await self._work(job)
+        if not isinstance(error, CannotGoOn):
+            complaints = await self._keep_report_and_trace(job)
+            # A script leaves nothing else here, whereas a training job still has its result.
+            if complaints and not error and job.status.kind == "script":
+                error = PodError(Code.INTERNAL, " ".join(complaints))
+        if job.status.cancelling:
             self._end(job, "cancelled")
-        elif error := work.exception():
+        elif isinstance(error, CannotGoOn):
+            self._hold(job, str(error))
+        elif error and job.stopping.is_set():  # The pod is ending.
+            if not isinstance(error, Stopped):
+                job.note(PodError.wrap(error, "to save the job").message)
+            job.status.state = "queued"
+            job.publish()
+        elif error:
             self._end(job, "failed", PodError.wrap(error, "to run the job").message)
         else:
             self._end(job, "succeeded")
 
+    async def _work(self, job: Job) -> BaseException | None:
+        work = asyncio.ensure_future(job.work(job))
+        stopping = asyncio.ensure_future(job.stopping.wait())
+        await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([work], timeout=SAVE_SECONDS)
+        for task in (work, stopping):
+            task.cancel()
+        await asyncio.wait([work])
+        if work.cancelled():
+            message = f"The job did not stop and save a checkpoint in {SAVE_SECONDS} s."
+            return PodError(Code.DEADLINE_EXCEEDED, message)
+        return work.exception()
+
+    async def _keep_report_and_trace(self, job: Job) -> list[str]:
+        """Returns what went wrong, which it also notes."""
+        complaints: list[str] = []
+        if job.is_recovered and not job.has_stepped:
+            return complaints  # Those from its earlier pod say more.
+        with contained("to make the job's report", complaints.append):
+            await job.update_report()
+        with contained("to store the job's trace", complaints.append):
+            trace = job.runtime.recorder.to_trace()
+            with contextlib.suppress(OSError):
+                job.files.save_trace(trace)
+        for complaint in complaints:
+            job.note(complaint)
+        return complaints
+
     def _end(self, job: Job, state: str, error: str = "") -> None:
-        job.status.state, job.status.error, job.status.ended_at = state, error, time.time()
-        job.status.cancelling = False
-        del self.jobs[job.status.id]
+        job.status.state, job.status.ended_at = state, time.time()
+        job.status.error, job.status.cancelling = channels.fit_error(error), False
+        self.jobs.pop(job.status.id, None)
         job.publish()
         # The record goes first, or a crash would leave a job without inputs. On a full disk,
-        # deleting those makes room for it.
-        with contextlib.suppress(OSError):
-            self.store.flush()
-        job.files.delete_inputs()
-        with contextlib.suppress(OSError):
-            self.store.flush()
+        # deleting those may make room for it.
+        with contained("to delete a job's inputs"):
+            if not self.store.try_to_flush():
+                job.files.mark_ended(state)
+            if self.store.try_to_flush():
+                job.files.delete_inputs()

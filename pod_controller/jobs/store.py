@@ -7,69 +7,76 @@ while the disk is full. Should they be lost, the steps are made again, with the 
 import asyncio
 import collections
 import contextlib
-import fcntl
 import sqlite3
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from chip_worker.errors import Code, PodError
+from pod_controller.containment import contained
+from pod_controller.jobs import folders
 from pod_proto.job_pb2 import JobRecord, JobStatus
 from pod_proto.pod_pb2 import Updates
 
-VERSION = 1
-
 # The blobs are the messages JobStatus, JobRecord and Updates.Update.
 _SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
 BEGIN;
 CREATE TABLE jobs (number INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, status BLOB, record BLOB);
 CREATE TABLE metrics (job TEXT, step INTEGER, content BLOB, PRIMARY KEY (job, step)) WITHOUT ROWID;
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = {folders.VERSION};
 COMMIT;
 """
 
+# A commit survives a power cut, on macOS too, and the log takes little of the checkpoints' room.
+_SETTINGS = """
+PRAGMA synchronous = EXTRA;
+PRAGMA fullfsync = ON;
+PRAGMA wal_autocheckpoint = 32;
+PRAGMA journal_size_limit = 262144;
+"""
+
 _FLUSH_SECONDS = 1
-_LOCK_SECONDS = 5  # A pod that has just been ended may take a moment to let go.
+_BUSY_MILLISECONDS = 20  # The whole controller waits for this long if another program has a lock.
 _MOST_UPDATES = 1000
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, or_next_free: bool = False) -> None:
         self.folder = folder
         self._records: dict[str, JobRecord] = {}
         self._updates: dict[str, list[Updates.Update]] = collections.defaultdict(list)
-        file = folder / "jobs.sqlite"
+        self._has_log = self._is_paused = False
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = (folder / "jobs.lock").open("a")
-            self._take_lock()
-            if not file.exists():
-                file.touch(mode=0o600)
-            self._database = sqlite3.connect(file)
-            (version,) = self._database.execute("PRAGMA user_version").fetchone()
-            if version == 0:
-                self._database.executescript(_SCHEMA)
+            if or_next_free:
+                self.folder, self._lock = folders.claim_first_free(folder)
+            else:
+                self._lock = folders.claim(folder)
+            self._open(self.folder / folders.DATABASE)
         except (OSError, sqlite3.Error) as error:
+            file = self.folder / folders.DATABASE
             message = f"Cannot open the job store {file}: {error}. Use another state folder."
             raise PodError(Code.FAILED_PRECONDITION, message) from None
-        if version > VERSION:
-            raise PodError(
-                Code.FAILED_PRECONDITION,
-                f"The job store {file} has format {version}, and this podsim reads up to "
-                f"{VERSION}. Upgrade podsim, or use another state folder.",
-            )
 
-    def _take_lock(self) -> None:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.1)
-        raise PodError(
-            Code.FAILED_PRECONDITION,
-            f"Another pod is using the state folder {self.folder}. End it with `podsim down`, "
-            "or use another folder.",
-        )
+    def _open(self, file: Path) -> None:
+        if not file.exists():
+            file.touch(mode=0o600)
+        self._database = sqlite3.connect(file)
+        (version,) = self._database.execute("PRAGMA user_version").fetchone()
+        folders.require_known_format(self.folder, version)
+        if version == 0:
+            self._database.executescript(_SCHEMA)
+        self.statuses()  # Damage to the table is better found before the chips are started.
+        self._database.executescript(f"{_SETTINGS} PRAGMA busy_timeout = {_BUSY_MILLISECONDS};")
+        self._start_log()
+
+    def _start_log(self) -> None:
+        """With a write-ahead log, readers hold nobody up. One who came first delays the change."""
+        if not self._has_log:
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._database.execute("PRAGMA journal_mode = WAL")
+                self._has_log = True
 
     def add(self, record: JobRecord) -> None:
         with self._transaction():
@@ -91,11 +98,44 @@ class Store:
         self._records.clear()
         self._updates.clear()
 
+    def try_to_flush(self) -> bool:
+        with contained("to store its jobs"), contextlib.suppress(OSError):
+            self.flush()
+            return True
+        return False
+
     async def flush_regularly(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_SECONDS)
-            with contextlib.suppress(OSError):
-                self.flush()
+            if not self._is_paused:
+                self.try_to_flush()
+
+    @contextlib.contextmanager
+    def pausing(self) -> Iterator[None]:
+        """Stops the regular flushes, which would take room that was made for a checkpoint."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def settle(self) -> None:
+        """Leaves everything in the database's own file, so that a copy of that alone is whole."""
+        self.try_to_flush()
+        with contextlib.suppress(sqlite3.Error):
+            self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def delete(self, job: str) -> None:
+        """Raises OSError."""
+        with self._transaction():
+            self._database.execute("DELETE FROM jobs WHERE id = ?", [job])
+            self._database.execute("DELETE FROM metrics WHERE job = ?", [job])
+        self._records.pop(job, None)
+        self._updates.pop(job, None)
+        with contextlib.suppress(sqlite3.OperationalError):  # Then later jobs use the room.
+            if self._database.execute("PRAGMA freelist_count").fetchone()[0]:
+                self._database.executescript("PRAGMA auto_vacuum = FULL; VACUUM;")
+            self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def record(self, job: str) -> JobRecord:
         if job in self._records:
@@ -104,15 +144,22 @@ class Store:
         if not row:
             message = f"This pod has no job {job!r}. `podsim jobs list` shows those that it has."
             raise PodError(Code.NOT_FOUND, message)
-        return JobRecord.FromString(row[0])
+        with contextlib.suppress(DecodeError, TypeError):
+            if (record := JobRecord.FromString(row[0])).status.id == job:
+                return record
+        error = f"Its record in {self.folder / folders.DATABASE} is damaged."
+        return JobRecord(status=JobStatus(id=job, state="failed", error=error))
 
     def statuses(self) -> list[JobStatus]:
         """Oldest first."""
-        rows = self._database.execute("SELECT id, status FROM jobs ORDER BY number")
-        return [
-            self._records[job].status if job in self._records else JobStatus.FromString(status)
-            for job, status in rows
-        ]
+        rows = self._database.execute("SELECT id, status FROM jobs ORDER BY number").fetchall()
+        return [self._status(job, stored) for job, stored in rows]
+
+    def _status(self, job: str, stored: bytes) -> JobStatus:
+        with contextlib.suppress(DecodeError, TypeError):
+            if job not in self._records and (status := JobStatus.FromString(stored)).id == job:
+                return status
+        return self.record(job).status
 
     def updates(self, job: str, after_step: int) -> list[Updates.Update]:
         """The next few."""
@@ -124,9 +171,12 @@ class Store:
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
         try:
+            self._start_log()
             with self._database:
                 yield
         except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                raise OSError(f"another program must first unlock {folders.DATABASE}") from None
             raise OSError(str(error)) from None
 
 

@@ -1,17 +1,18 @@
 """The loop that trains a job, and takes it up again from a checkpoint when a chip is lost."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
 
-from chip_worker import encoding
 from chip_worker.dtypes import Array
 from chip_worker.errors import Code, PodError
+from pod_controller.containment import contained
 from pod_controller.faults import Faults
-from pod_controller.jobs import arrays, strategies
+from pod_controller.jobs import arrays, files, strategies
 from pod_controller.jobs.arrays import Placed, Sharded
 from pod_controller.jobs.batches import Batches
-from pod_controller.jobs.job import Job
+from pod_controller.jobs.job import CannotGoOn, Job, Stopped
 from pod_controller.report import ProgramRecord
 from pod_controller.runtime import shards
 from pod_controller.runtime.shards import Executable, Shard
@@ -24,18 +25,23 @@ _FINAL_ATTEMPTS = 5  # At saving the result, a second apart.
 
 
 async def train(job: Job, faults: Faults) -> None:
-    record = job.record
     try:
-        inputs = asyncio.to_thread(job.files.inputs, record.spec, record.inputs_checksum)
-        module, initial, data = await inputs
-    except OSError as error:
-        message = f"The job's stored inputs are damaged: {error}. Submit it again with resume_from."
-        raise PodError(Code.DATA_LOSS, message) from None
-    request = strategies.request_for(record.spec, module, job.runtime.pod, record.sharding)
-    executable = await job.runtime.load(request)
-    for warning in executable.compiled.warnings:
-        job.note(warning)
-    while not job.cancelling.is_set():
+        await _train(job, faults)
+    except (Stopped, CannotGoOn):
+        raise
+    except Exception as cause:
+        error = PodError.wrap(cause, "to run the job")
+        # Its own pod accepted it. To fail it here would delete inputs that another can still use.
+        is_final = error.code in (Code.DATA_LOSS, Code.ABORTED)
+        if job.is_recovered and not job.has_stepped and not is_final:
+            raise CannotGoOn(error.message) from None
+        raise
+
+
+async def _train(job: Job, faults: Faults) -> None:
+    async with job.interruptible():
+        executable, initial, data = await _load(job)
+    while not job.stopping.is_set():
         attempt = _Attempt(job, executable, data)
         try:
             await attempt.run(initial, faults)
@@ -43,9 +49,38 @@ async def train(job: Job, faults: Faults) -> None:
         except PodError as error:
             if error.code != Code.UNAVAILABLE:
                 raise
-            count_restart(job, error.message.partition(" The arrays")[0])
+            cause = error.message.partition(" The arrays")[0]
+            if job.stopping.is_set():
+                job.note(f"No checkpoint could be saved after step {job.status.step}: {cause}")
+            else:
+                count_restart(job, cause)
         finally:
             attempt.close()
+    raise Stopped
+
+
+async def _load(job: Job) -> tuple[Executable, list[Array], list[Array]]:
+    record = job.record
+    try:
+        inputs = asyncio.to_thread(job.files.inputs, record.spec, record.inputs_checksum)
+        module, initial, data = await inputs
+    except (files.Damaged, FileNotFoundError) as error:
+        message = f"The job's stored inputs are damaged: {error}. {_advice(job)}"
+        raise PodError(Code.DATA_LOSS, message) from None
+    except OSError as error:
+        raise CannotGoOn(f"Its stored inputs cannot be read: {error}.") from None
+    request = strategies.request_for(record.spec, module, job.runtime.pod, record.sharding)
+    executable = await job.runtime.load(request)
+    for warning in executable.compiled.warnings:
+        if warning not in job.status.notes:
+            job.note(warning)
+    return executable, initial, data
+
+
+def _advice(job: Job) -> str:
+    if stored := job.files.checkpoints():
+        return f"Submit the job again with resume_from, to go on from {stored[-1].name}."
+    return "It has no checkpoint, so submit it again from the start."
 
 
 def count_restart(job: Job, cause: str) -> None:
@@ -53,7 +88,7 @@ def count_restart(job: Job, cause: str) -> None:
         raise PodError(
             Code.ABORTED,
             f"Gave up after {MOST_RESTARTS} restarts with no new checkpoint. The last cause: "
-            f"{cause} Use a smaller checkpoint_every, and resume_from to keep what is done.",
+            f"{cause} Use a smaller checkpoint_every. {_advice(job)}",
         )
     job.record.fruitless_restarts += 1
     job.status.restarts += 1
@@ -75,6 +110,9 @@ class _Attempt:
             placed[: len(spec.state)],
             placed[len(spec.state) :],
         )
+        # The last step that was made, and its state. The chips keep that through the next step,
+        # even if it is donated, so a step can be broken off and the one before it saved.
+        self._step = self._saved = spec.steps_done
         self._state: list[Sharded] = []
         self._held: list[Shard] = []
 
@@ -84,35 +122,48 @@ class _Attempt:
 
     async def run(self, initial: Sequence[Array], faults: Faults) -> None:
         job, spec = self._job, self._spec
-        step = saved = await self._restore(initial)
-        while step < spec.steps and not job.cancelling.is_set():
-            step += 1
-            await self._make_step(step, faults)
-            if step % spec.checkpoint_every == 0 and await self._save(step):
-                saved = step
+        async with job.interruptible():
+            await self._restore(initial)
+        with contextlib.suppress(Stopped):
+            while self._step < spec.steps and not job.stopping.is_set():
+                async with job.interruptible():
+                    await self._make_step(self._step + 1, faults)
+                if self._step % spec.checkpoint_every == 0 and self._step < spec.steps:
+                    await self._save(is_last=False)
+        self._runtime.engine.cancel(self)  # A step that was broken off.
+        if self._step < spec.steps:
+            await self._save(is_last=True)
+            raise Stopped
+        await self._save_result()
+
+    async def _save_result(self) -> None:
         for attempt in range(_FINAL_ATTEMPTS):
             await asyncio.sleep(min(attempt, 1))
-            if step == saved or await self._save(step) or job.cancelling.is_set():
+            if not (complaint := await self._save(is_last=True)):
                 return
-        raise PodError(
-            Code.RESOURCE_EXHAUSTED,
-            f"{job.status.notes[-1]} The state of step {saved} is the last that was stored. Free "
-            "some disk space, and submit the job again with resume_from.",
-        )
+            if self._job.stopping.is_set():
+                raise Stopped
+        message = f"{complaint} Free some disk space. {_advice(self._job)}"
+        raise PodError(Code.RESOURCE_EXHAUSTED, message)
 
-    async def _restore(self, initial: Sequence[Array]) -> int:
-        """Returns the number of the step that the state is from."""
+    async def _restore(self, initial: Sequence[Array]) -> None:
+        job, state = self._job, initial
         notes: list[str] = []
-        found = await asyncio.to_thread(self._job.files.newest, notes.append)
-        step, state = self._spec.steps_done, initial
+        try:
+            found = await asyncio.to_thread(job.files.newest, notes.append)
+        except PodError as error:
+            raise CannotGoOn(error.message) from None
         if found:
-            step, state = found[0].step, [found[0].arrays[each.path] for each in self._spec.state]
+            self._step = self._saved = found[0].step
+            state = [found[0].arrays[each.path] for each in self._spec.state]
+            job.status.step = max(
+                job.status.step, self._step
+            )  # A full disk may have left it behind.
         for note in notes:
-            self._job.note(f"{note} The job goes on from step {step}.")
+            job.note(f"{note} The job goes on from step {self._step}.")
         for placed, whole in zip(self._placed_state, state, strict=True):
             self._state.append(placed.scatter(self._runtime, whole, self._held))
         await self._runtime.engine.wait_until_ready(self._held)
-        return step
 
     async def _make_step(self, step: int, faults: Faults) -> None:
         runtime, executable, count = self._runtime, self._executable, len(self._state)
@@ -126,15 +177,15 @@ class _Attempt:
             await runtime.engine.wait_until_ready(self._held)
             faults.strike(step)
         results, outcome = runtime.execute(self, executable, self._state + batch, kept=())
-        self._state = list(results[:count])
         self._hold_only(results)
         if error := await shards.first_failure([outcome]):
             raise error.copy()
         metrics = await arrays.read(runtime, (each[0] for each in results[count:]))
-        self._hold_only(self._state)
+        self._hold_only(results[:count])
         record = runtime.recorder.record(executable.fingerprint, executable.compiled)
         await record.settle()
         values = [float(each.item()) for each in metrics]
+        self._step, self._state = step, list(results[:count])
         self._publish(step, values, record, time.monotonic() - started)
 
     def _publish(self, step: int, values: list[float], record: ProgramRecord, wall: float) -> None:
@@ -159,9 +210,34 @@ class _Attempt:
             shard.release()
         self._held = held
 
-    async def _save(self, step: int) -> bool:
-        job, ram = self._job, self._runtime.engine.ram
-        size = sum(encoding.decode_type(each.type).host_bytes for each in self._spec.state)
+    async def _save(self, *, is_last: bool) -> str | None:
+        """Returns why the checkpoint could not be written, if it could not."""
+        job, step = self._job, self._step
+        if step == self._saved:
+            return None
+        checkpoint = await self._gather()
+        with contained("to make the job's report", job.note):
+            await job.update_report()
+        try:
+            if is_last:
+                job.store.try_to_flush()  # The state matters more than the metrics before it.
+                is_result = step == self._spec.steps
+                with job.store.pausing():
+                    await asyncio.to_thread(job.files.save_last, checkpoint, is_result=is_result)
+            else:
+                job.store.flush()  # Or the job could go on from beyond its stored metrics.
+                await asyncio.to_thread(job.files.save, checkpoint)
+        except OSError as error:
+            job.note(complaint := f"The checkpoint of step {step} could not be written: {error}.")
+            return complaint
+        self._saved = step
+        job.record.fruitless_restarts = 0
+        job.progress.checkpoints += 1
+        job.publish()
+        return None
+
+    async def _gather(self) -> Checkpoint:
+        ram, size = self._runtime.engine.ram, files.state_bytes(self._spec)
         if not ram.has_room(size):
             raise ram.refusal(size, "a checkpoint")
         state = {
@@ -171,14 +247,4 @@ class _Attempt:
             )
         }
         keys = {x.path: x.key_implementation for x in self._spec.state if x.key_implementation}
-        await job.update_report()
-        try:
-            job.store.flush()  # A job never goes on from a step whose metrics are not stored.
-            await asyncio.to_thread(job.files.save, Checkpoint(step, state, keys))
-        except OSError as error:
-            job.note(f"The checkpoint of step {step} could not be written: {error}.")
-            return False
-        job.record.fruitless_restarts = 0
-        job.progress.checkpoints += 1
-        job.publish()
-        return True
+        return Checkpoint(self._step, state, keys)

@@ -6,6 +6,7 @@ from typing import Any
 
 from chip_worker.hardware import CUT
 from chip_worker.network import collectives
+from pod_controller.containment import contained
 from pod_controller.jobs.job import Progress
 from pod_controller.jobs.queue import Queue
 from pod_controller.monitoring.meter import Usage
@@ -29,7 +30,8 @@ class Monitor:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self._advance()
+            with contained("to add up the metrics"):
+                self._advance()
 
     def _advance(self) -> None:
         # Between two of its steps, a training job has nothing on the chips.
@@ -81,7 +83,7 @@ class Monitor:
             "hbm_bandwidth": _share(hbm_seconds, seconds),
             "hbm_used": hbm.used,
             "hbm_total": hbm.capacity,
-            "hbm_peak": max(hbm.used, recent.peaks["hbm", device]) / hbm.capacity,
+            "hbm_peak": max(hbm.used, recent.peaks["hbm", device]) / max(hbm.capacity, 1),
             "vmem_peak": recent.peaks["vmem", device],
             "hbm_bytes": total.sums["hbm_bytes", device],
             "flops": total.sums["flops", device],

@@ -14,6 +14,7 @@ from chip_worker import encoding
 from chip_worker.dtypes import Array
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
+from pod_controller.containment import contained
 from pod_controller.runtime.connection import ChipConnection, succeed
 from pod_controller.runtime.engine import Engine, Execution
 from pod_controller.runtime.fleet import Fleet
@@ -51,9 +52,12 @@ class Chips(Engine):
         watchdogs: dict[Run, Watchdog] = {}
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            for chip in self.fleet.chips:
-                chip.flush()
-            watchdogs = await self._watch(watchdogs)
+            watched, watchdogs = watchdogs, {}  # After a fault, the watch starts afresh.
+            with contained("to watch the chips"):
+                for chip in self.fleet.chips:
+                    chip.flush()
+                watchdogs = await self._watch(watched)
+            del watched
 
     async def _watch(self, watchdogs: dict[Run, Watchdog]) -> dict[Run, Watchdog]:
         """Returns the next tick's. No other reference to a run, and so to its data, is left."""

@@ -80,9 +80,10 @@ class Fleet:
     async def _replace(self, number: int) -> None:
         try:
             address = await self._actors.replace(number)
-        except PodError as error:
+        except Exception as error:  # Or no chip would ever be replaced again.
             await asyncio.sleep(_RETRY_SECONDS)
-            self.chips[number].lose(f"it could not be replaced ({error.message})")
+            why = PodError.wrap(error, "to start a chip").message
+            self.chips[number].lose(f"it could not be replaced ({why})")
         else:
             self.replacements[number] += 1
             self.chips[number].open(address, self._token)

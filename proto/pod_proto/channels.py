@@ -9,8 +9,9 @@ LOOPBACK = "127.0.0.1"
 # Larger messages are no faster, and hold up the ones behind them.
 PIECE_BYTES = 1 << 20
 
-# In characters. An error travels in a header, and gRPC drops those beyond 8 KiB.
-LONGEST_ERROR = 2000
+# An error travels in a header, and gRPC drops those beyond 8 KiB.
+_LONGEST_ERROR_BYTES = 6000
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")  # Any other byte is sent as %XX.
 
 OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # A proxy in the environment would carry traffic away.
@@ -28,6 +29,21 @@ WRONG_TOKEN = (
     "This pod refused the token. Connect as the user who started it, "
     "or set PODSIM_TOKEN to its token."
 )
+
+BELONGS_TO_SCRIPT = (
+    "This pod was started by `podsim run` or `podsim estimate`, and ends when that command does. "
+    "Stop the command instead."
+)
+
+
+def fit_error(message: str) -> str:
+    """As much of `message` as gRPC is sure to deliver."""
+    text, size = message.encode(errors="backslashreplace").decode(), 0
+    for at, character in enumerate(text):
+        size += sum(1 if byte in _UNESCAPED else 3 for byte in character.encode())
+        if size > _LONGEST_ERROR_BYTES:
+            return f"{text[:at]}..."
+    return text
 
 
 def join_address(host: str, port: int) -> str:

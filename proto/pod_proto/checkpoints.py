@@ -1,11 +1,13 @@
 """The checkpoint format, which the controller writes and clients read. See docs/jobs.md."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import struct
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the names of the narrow types.
 import numpy as np
@@ -14,6 +16,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 VERSION = 1
+
+_LONGEST_HEADER = 100_000_000  # That safetensors allows.
 
 # Other types are stored as their bytes, along one more dimension.
 _NATIVE = {
@@ -24,6 +28,10 @@ _NATIVE = {
 
 class CheckpointError(Exception):
     """The message says what is wrong with the file, to follow its name."""
+
+
+class NewerFormat(CheckpointError):
+    """A later release wrote it, so it may well be whole."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +63,14 @@ def save(checkpoint: Checkpoint, file: Path) -> None:
 
 
 def load(content: bytes) -> Checkpoint:
+    require_known_format(io.BytesIO(content))
     try:
         stored = dict(safetensors.deserialize(content))
-        (header_size,) = struct.unpack_from("<Q", content)
-        metadata = json.loads(content[8 : 8 + header_size]).get("__metadata__", {})
+        metadata = _metadata(io.BytesIO(content))
         if "podsim_format_version" not in metadata:
             raise CheckpointError("is not one that podsim wrote")
-        if (version := int(metadata["podsim_format_version"])) > VERSION:
-            raise CheckpointError(f"has format {version}, and this podsim reads up to {VERSION}")
+        if int(metadata["podsim_format_version"]) < 1:
+            raise CheckpointError("is damaged: it names no format")
         arrays = {}
         for path, dtype in json.loads(metadata["dtypes"]).items():
             shape = stored[path]["shape"][: None if dtype in _NATIVE else -1]
@@ -74,6 +82,20 @@ def load(content: bytes) -> Checkpoint:
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"is damaged: {error}") from None
     return checkpoint
+
+
+def require_known_format(file: BinaryIO) -> None:
+    """Reads only the header, since a newer file's arrays may be of types that are unknown here."""
+    with contextlib.suppress(struct.error, AttributeError, KeyError, TypeError, ValueError):
+        if (version := int(_metadata(file)["podsim_format_version"])) > VERSION:
+            raise NewerFormat(
+                f"has format {version}, and this podsim reads up to {VERSION}. Upgrade podsim"
+            )
+
+
+def _metadata(file: BinaryIO) -> Any:
+    (size,) = struct.unpack("<Q", file.read(8))
+    return json.loads(file.read(min(size, _LONGEST_HEADER))).get("__metadata__", {})
 
 
 def _checksum(checkpoint: Checkpoint) -> str:

@@ -161,6 +161,54 @@ class JobSharding(_message.Message):
 Global___JobSharding: _TypeAlias = JobSharding  # noqa: Y015
 
 @_typing.final
+class JobChip(_message.Message):
+    """The chip that a job was submitted to."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FiguresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FIGURES_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def figures(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def changed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that a chip file changed."""
+
+    def __init__(
+        self,
+        *,
+        figures: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        changed: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "figures", b"figures"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobChip: _TypeAlias = JobChip  # noqa: Y015
+
+@_typing.final
 class JobStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -179,6 +227,7 @@ class JobStatus(_message.Message):
     ENDED_AT_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     CANCELLING_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     kind: _builtins.str
@@ -195,6 +244,8 @@ class JobStatus(_message.Message):
     started_at: _builtins.float
     ended_at: _builtins.float
     cancelling: _builtins.bool
+    waits: _builtins.bool
+    """For another pod, and the last note says why. Neither is stored."""
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -219,10 +270,11 @@ class JobStatus(_message.Message):
         ended_at: _builtins.float = ...,
         checkpoints: _abc.Iterable[_builtins.str] | None = ...,
         cancelling: _builtins.bool = ...,
+        waits: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelling", b"cancelling", "checkpoints", b"checkpoints", "ended_at", b"ended_at", "error", b"error", "id", b"id", "kind", b"kind", "name", b"name", "notes", b"notes", "restarts", b"restarts", "slice", b"slice", "started_at", b"started_at", "state", b"state", "step", b"step", "steps", b"steps", "submitted_at", b"submitted_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelling", b"cancelling", "checkpoints", b"checkpoints", "ended_at", b"ended_at", "error", b"error", "id", b"id", "kind", b"kind", "name", b"name", "notes", b"notes", "restarts", b"restarts", "slice", b"slice", "started_at", b"started_at", "state", b"state", "step", b"step", "steps", b"steps", "submitted_at", b"submitted_at", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -238,6 +290,7 @@ class JobRecord(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     FRUITLESS_RESTARTS_FIELD_NUMBER: _builtins.int
     INPUTS_CHECKSUM_FIELD_NUMBER: _builtins.int
+    CHIP_FIELD_NUMBER: _builtins.int
     report: _builtins.str
     """JSON."""
     fruitless_restarts: _builtins.int
@@ -250,6 +303,8 @@ class JobRecord(_message.Message):
     def spec(self) -> Global___JobSpec: ...
     @_builtins.property
     def sharding(self) -> Global___JobSharding: ...
+    @_builtins.property
+    def chip(self) -> Global___JobChip: ...
     def __init__(
         self,
         *,
@@ -259,10 +314,11 @@ class JobRecord(_message.Message):
         report: _builtins.str = ...,
         fruitless_restarts: _builtins.int = ...,
         inputs_checksum: _builtins.int = ...,
+        chip: Global___JobChip | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chip", b"chip", "sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fruitless_restarts", b"fruitless_restarts", "inputs_checksum", b"inputs_checksum", "report", b"report", "sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chip", b"chip", "fruitless_restarts", b"fruitless_restarts", "inputs_checksum", b"inputs_checksum", "report", b"report", "sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -102,6 +102,11 @@ class PodStub:
                 request_serializer=pod__proto_dot_pod__pb2.JobName.SerializeToString,
                 response_deserializer=pod__proto_dot_job__pb2.JobStatus.FromString,
                 _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/podsim.Pod/DeleteJob',
+                request_serializer=pod__proto_dot_pod__pb2.JobName.SerializeToString,
+                response_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                _registered_method=True)
         self.ReadCheckpoint = channel.unary_stream(
                 '/podsim.Pod/ReadCheckpoint',
                 request_serializer=pod__proto_dot_pod__pb2.JobName.SerializeToString,
@@ -125,7 +130,7 @@ class PodStub:
         self.ShutDown = channel.unary_unary(
                 '/podsim.Pod/ShutDown',
                 request_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
-                response_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
+                response_deserializer=pod__proto_dot_pod__pb2.JobList.FromString,
                 _registered_method=True)
 
 
@@ -217,6 +222,13 @@ class PodServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteJob(self, request, context):
+        """Of a job that has ended: its record, metrics and files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadCheckpoint(self, request, context):
         """The file of the job's newest checkpoint that is whole.
         """
@@ -244,7 +256,8 @@ class PodServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ShutDown(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Answers once the running job is saved, with the jobs that have not ended.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -317,6 +330,11 @@ def add_PodServicer_to_server(servicer, server):
                     request_deserializer=pod__proto_dot_pod__pb2.JobName.FromString,
                     response_serializer=pod__proto_dot_job__pb2.JobStatus.SerializeToString,
             ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=pod__proto_dot_pod__pb2.JobName.FromString,
+                    response_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+            ),
             'ReadCheckpoint': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadCheckpoint,
                     request_deserializer=pod__proto_dot_pod__pb2.JobName.FromString,
@@ -340,7 +358,7 @@ def add_PodServicer_to_server(servicer, server):
             'ShutDown': grpc.unary_unary_rpc_method_handler(
                     servicer.ShutDown,
                     request_deserializer=pod__proto_dot_pod__pb2.Empty.FromString,
-                    response_serializer=pod__proto_dot_pod__pb2.Empty.SerializeToString,
+                    response_serializer=pod__proto_dot_pod__pb2.JobList.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -705,6 +723,33 @@ class Pod:
             _registered_method=True)
 
     @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/podsim.Pod/DeleteJob',
+            pod__proto_dot_pod__pb2.JobName.SerializeToString,
+            pod__proto_dot_pod__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ReadCheckpoint(request,
             target,
             options=(),
@@ -828,7 +873,7 @@ class Pod:
             target,
             '/podsim.Pod/ShutDown',
             pod__proto_dot_pod__pb2.Empty.SerializeToString,
-            pod__proto_dot_pod__pb2.Empty.FromString,
+            pod__proto_dot_pod__pb2.JobList.FromString,
             options,
             channel_credentials,
             insecure,

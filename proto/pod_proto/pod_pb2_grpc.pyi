@@ -54,13 +54,16 @@ class PodStub:
     WatchJob: _grpc.UnaryStreamMultiCallable[_pod_pb2.Watch, _pod_pb2.Updates]
     """Ends when the job does."""
     CancelJob: _grpc.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]
+    DeleteJob: _grpc.UnaryUnaryMultiCallable[_pod_pb2.JobName, _pod_pb2.Empty]
+    """Of a job that has ended: its record, metrics and files."""
     ReadCheckpoint: _grpc.UnaryStreamMultiCallable[_pod_pb2.JobName, _pod_pb2.Piece]
     """The file of the job's newest checkpoint that is whole."""
     GetSnapshot: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Report]
     """What the metrics say."""
     InjectFault: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Fault, _pod_pb2.Empty]
     GetPorts: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Ports]
-    ShutDown: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Empty]
+    ShutDown: _grpc.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.JobList]
+    """Answers once the running job is saved, with the jobs that have not ended."""
 
 @_typing.type_check_only
 class PodAsyncStub(PodStub):
@@ -85,13 +88,16 @@ class PodAsyncStub(PodStub):
     WatchJob: _aio.UnaryStreamMultiCallable[_pod_pb2.Watch, _pod_pb2.Updates]  # type: ignore[assignment]
     """Ends when the job does."""
     CancelJob: _aio.UnaryUnaryMultiCallable[_pod_pb2.JobName, _job_pb2.JobStatus]  # type: ignore[assignment]
+    DeleteJob: _aio.UnaryUnaryMultiCallable[_pod_pb2.JobName, _pod_pb2.Empty]  # type: ignore[assignment]
+    """Of a job that has ended: its record, metrics and files."""
     ReadCheckpoint: _aio.UnaryStreamMultiCallable[_pod_pb2.JobName, _pod_pb2.Piece]  # type: ignore[assignment]
     """The file of the job's newest checkpoint that is whole."""
     GetSnapshot: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Report]  # type: ignore[assignment]
     """What the metrics say."""
     InjectFault: _aio.UnaryUnaryMultiCallable[_pod_pb2.Fault, _pod_pb2.Empty]  # type: ignore[assignment]
     GetPorts: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Ports]  # type: ignore[assignment]
-    ShutDown: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.Empty]  # type: ignore[assignment]
+    ShutDown: _aio.UnaryUnaryMultiCallable[_pod_pb2.Empty, _pod_pb2.JobList]  # type: ignore[assignment]
+    """Answers once the running job is saved, with the jobs that have not ended."""
 
 class PodServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -193,6 +199,14 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_job_pb2.JobStatus, _abc.Awaitable[_job_pb2.JobStatus]]: ...
 
     @_abc_1.abstractmethod
+    def DeleteJob(
+        self,
+        request: _pod_pb2.JobName,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pod_pb2.Empty, _abc.Awaitable[_pod_pb2.Empty]]:
+        """Of a job that has ended: its record, metrics and files."""
+
+    @_abc_1.abstractmethod
     def ReadCheckpoint(
         self,
         request: _pod_pb2.JobName,
@@ -227,6 +241,7 @@ class PodServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _pod_pb2.Empty,
         context: _ServicerContext,
-    ) -> _typing.Union[_pod_pb2.Empty, _abc.Awaitable[_pod_pb2.Empty]]: ...
+    ) -> _typing.Union[_pod_pb2.JobList, _abc.Awaitable[_pod_pb2.JobList]]:
+        """Answers once the running job is saved, with the jobs that have not ended."""
 
 def add_PodServicer_to_server(servicer: PodServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,8 +9,12 @@ from pod_proto import channels
 
 TRANSPORTS = ("auto", "grpc")
 
+# The longest that a job's checkpoint may take when the job is cancelled or its pod is ended.
+SAVE_SECONDS = 600
+
 _FILE = "settings.json"
 _DETACHED = "detached"
+_READY = "ready"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Settings:
     ray_address: str | None = None
     transport: str = "auto"  # One of TRANSPORTS.
     state_folder: str | None = None  # An absolute path.
+    numbers_state_folders: bool = False  # If FOLDER is in use, it takes FOLDER.2, and so on.
     host: str = channels.LOOPBACK
     port: int = 0
     # None is the usual port if that is free. Otherwise, and for 0, it is any.
@@ -40,6 +45,17 @@ class Settings:
     def is_detached(folder: Path) -> bool:
         return (folder / _DETACHED).exists()
 
+    @staticmethod
+    def mark_ready(folder: Path) -> None:
+        """From now on, the pod may have work to save before it ends."""
+        (folder / _READY).touch()
+
+    @staticmethod
+    def is_ready(folder: Path) -> bool:
+        return (folder / _READY).exists()
+
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / _FILE).read_text()))
+        """Another release may have started the pod."""
+        stored = json.loads((folder / _FILE).read_text())
+        return cls(**{x.name: stored[x.name] for x in dataclasses.fields(cls) if x.name in stored})

@@ -76,3 +76,15 @@ def test_a_receiver_hears_an_ordinary_client_and_outlives_a_bad_message(serve):
     call = serve(carry)[0].stream_unary(METHOD)
     assert call(iter([b"first", b"", b"last"]), timeout=10) == b"[5]"
     assert call(iter(MESSAGES), timeout=10) == str([*map(len, MESSAGES)]).encode()
+
+
+@pytest.mark.parametrize("letter", ["e", "é", "错", "🙂", "%", "\n", "\udc80"], ids=ascii)
+def test_a_long_error_arrives_in_any_script(serve, letter):
+    message = channels.fit_error(f"The start: {letter * 9000}")
+    assert message.startswith("The start: ")
+    assert len(message) > 400
+    channel, _ = serve(lambda _, context: context.abort(grpc.StatusCode.NOT_FOUND, message))
+    for _ in range(10):  # Between 8 and 16 KiB, gRPC drops a header by chance.
+        with pytest.raises(grpc.RpcError) as error:
+            channel.stream_unary(METHOD)(iter([]), timeout=60)
+        assert error.value.details() == message
