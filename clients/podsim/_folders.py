@@ -1,4 +1,6 @@
-"""Each local pod's private folder, which holds its token and goes when the pod does."""
+"""Each local pod's private folder, which holds its token and goes when the pod does, and the state
+folder that outlasts it.
+"""
 
 import contextlib
 import os
@@ -6,8 +8,10 @@ import secrets
 import tempfile
 from pathlib import Path
 
+import platformdirs
 import psutil
 
+from chip_worker.hardware import Slice
 from pod_proto import channels
 from pod_proto.settings import Settings
 from podsim._errors import PodsimError
@@ -15,7 +19,6 @@ from podsim._errors import PodsimError
 TOKEN_VARIABLE = "PODSIM_TOKEN"
 
 _PREFIX = "podsim-"
-_CLOCK_SLACK_SECONDS = 3600  # A process's start time moves when the clock is set.
 
 # Ray puts Unix sockets deep inside, and their paths have a limit of about 100 bytes.
 _LONGEST_PARENT = 21
@@ -30,6 +33,16 @@ def _parents() -> list[Path]:
     )
 
 
+def usual_state_folder(pod: Slice) -> Path:
+    """It is named by the shape, since one slice has several names: v5e-8 is v5e-2x4."""
+    parts = [pod.chip.generation, "x".join(map(str, pod.topology))]
+    if all(pod.wraparound):  # Otherwise the shape decides which axes are rings.
+        parts.append("wrap")
+    if pod.num_slices > 1:
+        parts.append(f"{pod.num_slices}slices")
+    return platformdirs.user_state_path("podsim").absolute() / "-".join(parts)
+
+
 def create() -> tuple[Path, str]:
     """A new folder that only its owner can enter, and the new token in it."""
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parents()[0]))
@@ -41,7 +54,7 @@ def create() -> tuple[Path, str]:
 
 def publish(folder: Path, address: str, process: int) -> None:
     """Lets the user's other processes find the pod."""
-    (folder / "process").write_text(f"{process} {psutil.Process(process).create_time()}")
+    (folder / "process").write_text(str(process))
     (folder / "address").write_text(address)
 
 
@@ -50,17 +63,27 @@ def running_pods() -> dict[str, Path]:
     found = {}
     for folder in (folder for parent in _parents() for folder in parent.glob(f"{_PREFIX}*")):
         # It may be another user's, be starting or ending, or be left from before a power cut.
-        with contextlib.suppress(OSError, ValueError, psutil.Error):
+        with contextlib.suppress(OSError):
             if folder.stat().st_uid == os.getuid() and leader(folder):
                 found[(folder / "address").read_text()] = folder
     return found
 
 
 def leader(folder: Path) -> psutil.Process | None:
-    """The process that ends last of a pod's, unless its number has gone to another."""
-    number, started = (folder / "process").read_text().split()
-    process = psutil.Process(int(number))
-    return process if abs(process.create_time() - float(started)) < _CLOCK_SLACK_SECONDS else None
+    """The process that ends last of a pod's, unless it has, and its number may be another's."""
+    with contextlib.suppress(OSError, ValueError, IndexError, psutil.Error):
+        process = psutil.Process(int((folder / "process").read_text().split()[0]))
+        *_, module, its_folder, _owner = process.cmdline()
+        if module == "pod_controller" and folder.samefile(its_folder):
+            return process
+    return None
+
+
+def settings_of(folder: Path) -> Settings | None:
+    """None if the pod has just ended."""
+    with contextlib.suppress(FileNotFoundError):
+        return Settings.read(folder)
+    return None
 
 
 def folder_of(address: str) -> Path | None:
@@ -71,13 +94,21 @@ def folder_of(address: str) -> Path | None:
     return pods.get(address) or pods.get(channels.reachable_address(host.strip("[]"), int(port)))
 
 
-def only_pod() -> str:
-    pods = [address for address, at in running_pods().items() if not Settings.read(at).estimating]
+def only_pod(*, to_end: bool = False) -> str:
+    """A pod that `podsim run` started is not one `to_end`."""
+    found = {address: settings_of(folder) for address, folder in running_pods().items()}
+    with_chips = {address: x for address, x in found.items() if x and not x.estimating}
+    pods = [address for address, x in with_chips.items() if not (to_end and x.for_script)]
     if len(pods) == 1:
         return pods[0]
     if pods:
         raise PodsimError(
             f"You have {len(pods)} pods running. Give one address: {', '.join(pods)}."
+        )
+    if with_chips:
+        raise PodsimError(
+            f"You have no pod to end. `podsim run` started what is at {', '.join(with_chips)}, "
+            "and ends it with its script."
         )
     raise PodsimError("You have no pod running on this machine. Start one with `podsim up`.")
 

@@ -1,10 +1,14 @@
 """The commands for a pod that serves many clients."""
 
+import asyncio
 import concurrent.futures
+import io
+import itertools
 import json
-import socket
+import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,40 +16,71 @@ import pytest
 import podsim
 import training
 from helpers import PODSIM, ROOT, eventually, is_alive, podsim_command, write_script
-from podsim import _folders
+from pod_controller.api import PodService
+from pod_controller.jobs.store import Store
+from pod_proto import channels, pod_pb2
+from pod_proto.settings import Settings
+from podsim import _cli, _folders
 
 
-def output(*arguments):
-    result = podsim_command(*arguments)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+@pytest.fixture(autouse=True)
+def state_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path / "state"
 
 
-def test_jobs_faults_and_status(service):
+@pytest.fixture
+def command(monkeypatch):
+    """Runs `podsim` in this process, on a Latin-1 terminal."""
+
+    def run(*arguments, status=0):
+        streams = [io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True) for _ in "12"]
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
+            patch.setattr(sys, "argv", ["podsim", *map(str, arguments)])
+            patch.setattr(sys, "stdout", streams[0])
+            patch.setattr(sys, "stderr", streams[1])
+            _cli.main()
+        shown, said = (each.buffer.getvalue().decode("latin-1") for each in streams)
+        assert exit.value.code == status, said
+        return shown, said
+
+    return run
+
+
+def test_jobs_faults_and_status(service, command):
     at = "--address", service.address.replace("127.0.0.1", "localhost")
-    job = training.counter().submit(service, steps=10**6, name="[red]\x1b[2J", strategy="dp")
-    next(job.watch())
-    output("fault", "slow-link", 0, 1, 2.5, *at)
-    output("fault", *at, "kill-chip", 5, "--at-step", 10**6)
-    shown = output("status", *at)
-    for line in ("1 running", "link 0-1: 2.5 times slower", "at step 1000000: kill-chip 5"):
-        assert line in shown
-    output("fault", "repair", *at)
-    output("jobs", "cancel", job.id, *at)
-    facts = json.loads(output("status", "--json", *at))
+    job = training.counter().submit(service, steps=10**6, name="[red]\x1b[2Jé错", strategy="dp")
+    try:
+        next(job.watch())
+        assert "link 0-1 is 2.5 times slower" in command("fault", "slow-link", 0, 1, 2.5, *at)[1]
+        _, said = command("fault", *at, "kill-chip", 5, "--at-step", 10**6)
+        assert "step 1000000, chip 5 is killed" in said
+        shown, _ = command("status", *at)
+        for line in ("1 running", "link 0-1: 2.5 times slower", "at step 1000000: kill-chip 5"):
+            assert line in shown
+        assert "chip 7" in command("top", "--once", *at)[0]
+        assert "is running, and only a job" in command("jobs", "delete", job.id, *at, status=2)[1]
+    finally:
+        command("fault", "repair", *at)
+        command("jobs", "cancel", job.id, *at)
+    facts = json.loads(command("status", "--json", *at)[0])
     assert (facts["running"], facts["faulty_links"], facts["waiting_faults"]) == (0, [], [])
     assert [chip["state"] for chip in facts["chips"]] == ["up"] * 8
-    row = output("jobs", "list", *at).splitlines()[-1].split()
-    assert (row[0], row[1], row[-1]) == (job.id, "cancelled", r"[red]\x1b[2J")
-    assert "mesh     data=8" in output("jobs", "show", job.id, *at)
+    row = command("jobs", "list", *at)[0].splitlines()[-1].split()
+    assert (row[0], row[1], row[-1]) == (job.id, "cancelled", r"[red]\x1b[2Jé\u9519")
+    assert "mesh     data=8" in command("jobs", "show", job.id, *at)[0]
+    folder = Path(job.status().checkpoints[-1]).parent
+    command("jobs", "delete", job.id, *at)
+    assert not folder.exists()
+    assert job.id not in command("jobs", "list", *at)[0] + command("top", "--once", *at)[0]
 
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
         (["jobs", "show", "nothing", "--address", "POD"], "no job 'nothing'"),
+        (["jobs", "delete", "..", "--address", "POD"], "no job '..'"),
         (["fault", "cut-link", 0, 3, "--address", "POD"], "No link joins"),
-        (["status"], "pods running. Give one address"),
         (["down", "--address", "127.0.0.1:1"], "no pod at 127.0.0.1:1"),
         (["status", "--address", "nowhere"], "HOST:PORT"),
         (["run", "--address", "POD", "--slice", "v5e-8", __file__], "only --address"),
@@ -53,15 +88,49 @@ def test_jobs_faults_and_status(service):
         (["up", "--slice", "v5e-1", "--metrics-port", "PORT"], "Cannot listen on"),
         (["run", "--address", "POD", "--trace", __file__, __file__], "not a folder"),
         (["up", "--slice", "v5e-1", "--state-dir", __file__], "Cannot open the job store"),
-        (["up", "--slice", "v5e-1", "--ray-address", "127.0.0.1:1"], "Could not join"),
+        (["up", "--slice", "v5e-1", "--state-dir", "x", "--ephemeral"], "Give only one"),
+        (["up", "--slice", "v5e-1", "--ephemeral", "--ray-address", "127.0.0.1:1"], "not join"),
     ],
 )
-def test_a_mistake_gets_a_message_and_status_2(service, small_service, arguments, complaint):
+def test_a_mistake_gets_a_message_and_status_2(service, command, state_home, arguments, complaint):
     given = {"POD": service.address, "PORT": service.address.rpartition(":")[2]}
-    result = podsim_command(*(given.get(each, each) for each in arguments))
-    assert (result.returncode, result.stdout) == (2, "")
-    assert complaint in result.stderr
-    assert "Traceback" not in result.stderr
+    shown, said = command(*(given.get(each, each) for each in arguments), status=2)
+    assert (shown, complaint in said, state_home.exists()) == ("", True, False), said
+
+
+@pytest.fixture
+def pretend_pod(tmp_path, monkeypatch):
+    """Leaves a pod's folder, for a process that only waits. No other pod can be seen."""
+    monkeypatch.setattr(_folders, "_parents", lambda: [tmp_path])
+    processes = []
+
+    def pretend(port, *, is_stale=False, **settings):
+        folder, _ = _folders.create()
+        Settings("", **settings).write(folder)
+        ending = "pod_controller", tmp_path if is_stale else folder, "1"
+        waiting = ["sh", "-c", "read line", *ending]
+        processes.append(subprocess.Popen(waiting, stdin=subprocess.PIPE))
+        _folders.publish(folder, f"127.0.0.1:{port}", processes[-1].pid)
+        eventually(lambda: psutil.Process(processes[-1].pid).cmdline()[:1] == ["sh"], 60)
+
+    yield pretend
+    for process in processes:
+        process.communicate(b"\n")
+    assert {process.returncode for process in processes} == {0}
+
+
+def test_down_spares_what_is_not_its_to_end(pretend_pod, command):
+    pretend_pod(1, is_stale=True)
+    assert "no pod at" in command("down", "--address", "127.0.0.1:1", status=2)[1]
+    pretend_pod(2, for_script=True)
+    pretend_pod(3, estimating=True)
+    assert "no pod to end" in command("down", status=2)[1]
+    for port in (2, 3):
+        assert "Stop the command" in command("down", "--address", f"localhost:{port}", status=2)[1]
+    assert _folders.only_pod() == "127.0.0.1:2"
+    pretend_pod(4)
+    assert _folders.only_pod(to_end=True) == "127.0.0.1:4"
+    assert "pods running. Give one address" in command("status", status=2)[1]
 
 
 def test_scripts_take_their_turn(service, tmp_path):
@@ -79,7 +148,7 @@ def test_scripts_take_their_turn(service, tmp_path):
         count = len(service.jobs())
         command = [*PODSIM, "run", "--address", service.address, script]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        eventually(lambda: len(service.jobs()) > count)
+        eventually(lambda: len(service.jobs()) > count, 120)
         return process, service.jobs()[-1]
 
     used = service._client.memory(0).used_bytes
@@ -102,41 +171,93 @@ def test_scripts_take_their_turn(service, tmp_path):
     assert service._client.memory(0).used_bytes == used
 
 
+def family_of(address):
+    leader = _folders.leader(_folders.folder_of(address))
+    return [leader, *leader.children(recursive=True)]
+
+
 @pytest.mark.slow
-def test_a_watcher_follows_a_pod_that_is_killed_and_brought_up_again(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    up = "up", "--slice", "v5e-1", "--state-dir", tmp_path, "--port", port
-    address = output(*up).strip()
+@pytest.mark.timeout(900)
+def test_a_job_outlives_its_pod_however_that_ends(state_home, command):
+    started = []
 
-    def family():
-        return _folders.leader(_folders.folder_of(address)).children(recursive=True)
+    def up(*options):
+        result = podsim_command("up", "--slice", "v5e-1", *options)
+        assert result.returncode == 0, result.stderr
+        started.extend(family_of(result.stdout.strip()))
+        return result.stdout.strip(), result.stderr
 
+    def wait_for_steps(job):
+        reached = job.status().step + 20
+        eventually(lambda: job.status().step > reached, 120)
+        return reached
+
+    def saved_step():
+        return int(max(folder.glob("jobs/*/*.safetensors")).stem.removeprefix("step-"))
+
+    folder = state_home / "podsim" / "v5e-1x1"
     try:
+        address, said = up()
+        assert f"kept in {folder}\n" in said
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        same_port = "--port", address.rpartition(":")[2]
         with podsim.connect(address) as pod, concurrent.futures.ThreadPoolExecutor() as threads:
-            job = training.counter().submit(pod, steps=1500)
+            job = training.counter().submit(pod, steps=10**8, checkpoint_every=10**8, strategy="dp")
             idle = podsim.connect(address).job(job.id)
-            watched = threads.submit(training.losses, job)
-            eventually(lambda: job.status().step > 120)
-            next(each for each in family() if "pod_controller.main" in each.cmdline()).kill()
-            assert output(*up).strip() == address
-            assert watched.result() == list(range(1500))
+
+            # A watcher follows a pod that is killed and brought up again.
+            def watch():
+                return [x.metrics["loss"] for x in itertools.islice(job.watch(), target)]
+
+            target = wait_for_steps(job) + 500
+            next(x for x in family_of(address) if "pod_controller.main" in x.cmdline()).kill()
+            watched = threads.submit(watch)
+            eventually(lambda: not any(map(is_alive, started)), 60)
+            assert up(*same_port)[0] == address
+            assert watched.result() == list(range(target))
             assert idle.status().restarts == 1
-            processes = family()
+
+            other, said = up()
+            assert f"kept in {folder}.2\n" in said
+            assert podsim.connect(other).jobs() == []
+            command("down", "--address", other)
+            reached = wait_for_steps(job)
+            assert f"job {job.id} is at step" in command("down", "--address", address)[1]
+            assert saved_step() > reached
+        eventually(lambda: not any(map(is_alive, started)))
+
+        foreground = [*PODSIM, "up", "--slice", "v5e:1x1", "--foreground"]
+        with subprocess.Popen(foreground, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                address = process.stdout.readline().strip()
+                started.extend(family_of(address))
+                with podsim.connect(address) as pod:
+                    reached = wait_for_steps(pod.job(job.id))
+            finally:
+                process.terminate()
+        assert process.returncode == 0
+        assert not any(map(is_alive, started))
     finally:
-        output("down", "--address", address)
-    assert not any(map(is_alive, processes))
+        for each in filter(is_alive, started):
+            each.kill()
+    status = Store(folder).record(job.id).status
+    assert (status.state, status.restarts, status.step) == ("queued", 1, saved_step())
+    assert status.step > reached
 
 
-@pytest.mark.slow
-def test_a_pod_in_the_foreground_ends_with_its_command():
-    command = [*PODSIM, "up", "--slice", "v5e-1", "--foreground"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert podsim.connect(process.stdout.readline().strip()).jobs() == []
-        family = psutil.Process(process.pid).children(recursive=True)
-        process.terminate()
-    assert process.returncode == 0
-    assert not any(map(is_alive, family))
+def test_a_pod_of_run_refuses_to_be_shut_down_from_afar():
+    settings, aborted = Settings("", for_script=True), []
+
+    class Context:
+        def invocation_metadata(self):
+            return channels.credentials("token")
+
+        async def abort(self, code, message):
+            aborted.append(message)
+
+    service = PodService(None, None, "token", None, None, None, None, settings)
+    asyncio.run(asyncio.wait_for(service.ShutDown(pod_pb2.Empty(), Context()), 60))
+    assert (aborted, service.is_shutting_down.is_set()) == ([channels.BELONGS_TO_SCRIPT], False)
 
 
 @pytest.mark.slow

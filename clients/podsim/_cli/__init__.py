@@ -1,6 +1,7 @@
 """The `podsim` command."""
 
 import importlib.metadata
+import io
 import sys
 from typing import Annotated
 
@@ -52,6 +53,8 @@ app.add_typer(faults.app, name="fault")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a job's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="podsim")
     except (HardwareError, PodsimError) as error:

@@ -4,8 +4,10 @@ from typing import Annotated
 
 import typer
 
+from chip_worker.hardware import CUT, Slice
 from podsim._cli import options
 from podsim._cli.options import Address
+from podsim._controller import say
 
 app = options.group("Break a chip or a link, now or at a step of a job.")
 
@@ -23,6 +25,7 @@ def kill_chip(
 ) -> None:
     """Kill a chip's process. The pod replaces it."""
     options.connect(context, address).faults.kill_chip(chip, at_step=at_step)
+    _confirm(f"chip {chip} is killed, and the pod replaces it", at_step)
 
 
 @app.command()
@@ -31,6 +34,7 @@ def freeze_chip(
 ) -> None:
     """Stop a chip's process. The pod notices after 5 s, and replaces it."""
     options.connect(context, address).faults.freeze_chip(chip, at_step=at_step)
+    _confirm(f"chip {chip} is frozen, and the pod replaces it once it notices", at_step)
 
 
 @app.command()
@@ -39,6 +43,7 @@ def cut_link(
 ) -> None:
     """Cut the link between two neighbouring chips. Traffic goes around it."""
     options.connect(context, address).faults.cut_link(a, b, at_step=at_step)
+    _confirm(f"link {a}-{b} is cut", at_step)
 
 
 @app.command()
@@ -51,10 +56,20 @@ def slow_link(
     address: Address = None,
 ) -> None:
     """Make a link FACTOR times slower, in modelled time."""
-    options.connect(context, address).faults.slow_link(a, b, factor, at_step=at_step)
+    pod = options.connect(context, address)
+    pod.faults.slow_link(a, b, factor, at_step=at_step)
+    if at_step is None and Slice.from_json(pod._client.status().slice).slowness(a, b) == CUT:
+        say(f"link {a}-{b} is cut, and stays so until `podsim fault repair`")
+    else:
+        _confirm(f"link {a}-{b} is {factor:g} times slower", at_step)
 
 
 @app.command()
 def repair(context: typer.Context, at_step: AtStep = None, address: Address = None) -> None:
     """Restore every link, and drop the faults that are waiting."""
     options.connect(context, address).faults.repair(at_step=at_step)
+    _confirm("every link is restored", at_step)
+
+
+def _confirm(effect: str, at_step: int | None) -> None:
+    say(effect if at_step is None else f"when a job starts step {at_step}, {effect}")

@@ -13,7 +13,7 @@ from podsim._cli.options import Address, AsJson, printable
 from podsim._controller import say
 from podsim._job import JobStatus
 
-app = options.group("List, show and cancel a pod's jobs.")
+app = options.group("List, show, cancel and delete a pod's jobs.")
 
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 
@@ -48,11 +48,13 @@ def show(
     lines = [
         f"{status.id} {printable(status.name)}",
         f"{status.state} on {status.slice}, step {_progress(status)}, {status.restarts} restart(s)",
-        *[f"error: {status.error}"] * bool(status.error),
-        *(f"note: {note}" for note in status.notes),
-        *(f"checkpoint: {file}" for file in status.checkpoints),
-        *["", str(report)] * bool(report.programs),
     ]
+    if status.error:
+        lines.append(f"error: {status.error}")
+    lines += [f"note: {note}" for note in status.notes]
+    lines += [f"checkpoint: {file}" for file in status.checkpoints]
+    if report.programs:
+        lines += ["", str(report)]
     print(*map(printable, "\n".join(lines).split("\n")), sep="\n")
 
 
@@ -63,6 +65,19 @@ def cancel(context: typer.Context, job_id: JobId, address: Address = None) -> No
         job = pod.job(job_id)
         job.cancel()
         say(f"job {job.id} has ended: {job.status().state}")
+
+
+@app.command()
+def delete(
+    context: typer.Context,
+    job_ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    address: Address = None,
+) -> None:
+    """Delete jobs that have ended, with their results, checkpoints and metrics."""
+    with options.connect(context, address) as pod:
+        for job in [pod.job(job_id) for job_id in dict.fromkeys(job_ids)]:
+            job.delete()
+            say(f"job {job.id} is deleted")
 
 
 def _progress(status: JobStatus) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +12,8 @@ import psutil
 import typer
 
 from chip_worker.hardware import CUT, Slice, format_bytes, parse_slice
-from pod_proto import channels, pod_pb2
-from pod_proto.settings import Settings
+from pod_proto import channels, job_pb2, pod_pb2
+from pod_proto.settings import SAVE_SECONDS, Settings
 from podsim import _folders
 from podsim._cli import options
 from podsim._cli.options import (
@@ -41,8 +42,11 @@ def up(
     transport: Transport = "auto",
     state_dir: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Keep jobs and checkpoints there, beyond the pod's end."),
+        typer.Option(metavar="DIR", help="Keep jobs there, and not in your own state folder."),
     ] = None,
+    ephemeral: Annotated[
+        bool, typer.Option("--ephemeral", help="Let jobs and checkpoints go when the pod does.")
+    ] = False,
     host: Annotated[
         str, typer.Option(metavar="H", help="Listen there. Nothing is encrypted.")
     ] = channels.LOOPBACK,
@@ -54,35 +58,62 @@ def up(
     ] = False,
 ) -> None:
     """Start a pod that serves jobs and scripts until `podsim down`, and print its address."""
+    if ephemeral and state_dir:
+        raise PodsimError("--ephemeral keeps nothing, and --state-dir keeps jobs. Give only one.")
+    pod = parse_slice(slice_name, num_slices, chip)
+    usual_folder = None if ephemeral or state_dir else _folders.usual_state_folder(pod)
     settings = Settings(
-        parse_slice(slice_name, num_slices, chip).to_json(),
+        pod.to_json(),
         ray_address=ray_address,
         transport=transport,
-        state_folder=absolute(state_dir),
+        state_folder=absolute(state_dir or usual_folder),
+        numbers_state_folders=bool(usual_folder),
         host=channels.LOOPBACK if host == "localhost" else host.strip("[]"),
         port=port,
         metrics_port=metrics_port,
         tpu_info_port=tpu_info_port,
     )
-    controller = Controller(settings, detached=not foreground)
+    if foreground:
+        _stay(settings)
+    else:
+        _announce(Controller(settings, detached=True), settings)
+
+
+def _announce(controller: Controller, settings: Settings) -> None:
     with contextlib.closing(Client(controller.address, controller.token)) as client:
         say(f"metrics are at {client.metrics_url()}, and tpu-info's at {client.tpu_info_address()}")
-    if not state_dir:
-        say("jobs and checkpoints will go when the pod does. --state-dir keeps them.")
-    if host not in (channels.LOOPBACK, "localhost"):
+        folder = client.status().state_folder
+        jobs = client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs
+    if not settings.state_folder:
+        say("jobs and checkpoints will go when the pod does, as --ephemeral asks")
+    elif folder == settings.state_folder:
+        say(f"jobs and checkpoints are kept in {folder}")
+    else:
+        say(f"another pod has this slice's first folder, so jobs are kept in {folder}")
+    for job in jobs:
+        if job.waits:
+            say(options.printable(job.notes[-1]))
+        elif job.state in ("queued", "running"):
+            say(f"job {job.id} goes on, with {job.step} of its {job.steps} steps made")
+    if settings.host != channels.LOOPBACK:
         say(f"clients elsewhere need {_folders.TOKEN_VARIABLE}, from {controller.folder}/token")
     print(controller.address, flush=True)
-    if foreground:
-        _stay(controller)
 
 
-def _stay(controller: Controller) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _stay(settings: Settings) -> None:
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second must not cut the saving short.
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    controller = Controller(settings)
     try:
         with contextlib.suppress(KeyboardInterrupt):
+            _announce(controller, settings)
             if controller.process.wait():
                 raise typer.Exit(1)
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         controller.stop()
 
 
@@ -149,23 +180,38 @@ def _facts(client: Client) -> dict[str, Any]:
 
 
 def down(address: Address = None) -> None:
-    """End a pod. Its unfinished jobs go on when a pod next starts on its state folder."""
-    address = address or _folders.only_pod()
+    """End a pod, once its running job has saved a checkpoint.
+
+    Its unfinished jobs go on when a pod next starts on its state folder.
+    """
+    address = address or _folders.only_pod(to_end=True)
     folder = _folders.folder_of(address)
-    leader = folder and _folders.leader(folder)
-    client = Client(address, _folders.find_token(address))
-    try:
-        client.call(client.stub.ShutDown, pod_pb2.Empty(), _END_SECONDS)
-    except Unreachable:
-        if not leader:
-            raise
-        with contextlib.suppress(psutil.NoSuchProcess):
-            leader.terminate()
-    finally:
-        client.close()
-    deadline = time.monotonic() + _END_SECONDS
+    settings = folder and _folders.settings_of(folder)
+    if settings and (settings.for_script or settings.estimating):
+        raise PodsimError(channels.BELONGS_TO_SCRIPT)
+    unfinished: Sequence[job_pb2.JobStatus] = ()
+    patience = _END_SECONDS
+    with contextlib.closing(Client(address, _folders.find_token(address))) as client:
+        try:
+            client.call(client.stub.GetPorts, pod_pb2.Empty(), _END_SECONDS)  # Is it listening?
+            unfinished = client.call(client.stub.ShutDown, pod_pb2.Empty(), SAVE_SECONDS).jobs
+        except Unreachable:
+            if not folder:
+                raise
+            patience += SAVE_SECONDS  # It may only be busy, and still save.
+            if leader := _folders.leader(folder):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    leader.terminate()
+    deadline = time.monotonic() + patience
     while folder and folder.exists():
         if time.monotonic() > deadline:
-            raise PodsimError(f"The pod at {address} has not ended after {_END_SECONDS} s.")
+            raise PodsimError(f"The pod at {address} has not ended after {patience} s.")
         time.sleep(0.05)
     say(f"the pod at {address} is down")
+    if settings and not settings.state_folder:
+        say("it had no state folder, so its jobs and checkpoints went with it")
+        return
+    for job in unfinished:
+        if job.kind == "training":
+            start = job.checkpoints[-1] if job.checkpoints else "its initial state"
+            say(f"job {job.id} is at step {job.step} of {job.steps}, and will go on from {start}")

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import io
 import json
 import math
+import sys
 import time
 from typing import Annotated, Any
 
@@ -34,6 +36,8 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print one frame and exit.")] = False,
 ) -> None:
     """Watch a pod's torus and its running job, until Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Escapes for what it lacks would not line up.
+        sys.stdout.reconfigure(errors="replace")
     console = Console()
     with connect(address) as pod, contextlib.suppress(KeyboardInterrupt):
         view, client = View(pod.address), pod._client
