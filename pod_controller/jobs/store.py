@@ -123,7 +123,7 @@ class Store:
         """Leaves everything in the database's own file, so that a copy of that alone is whole."""
         self.try_to_flush()
         with contextlib.suppress(sqlite3.Error):
-            self._database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def delete(self, job: str) -> None:
         """Raises OSError."""

@@ -136,6 +136,15 @@ def test_a_released_store_takes_a_log_once_its_reader_has_left(tmp_path):
     assert len(store.statuses()) == 6
 
 
+def test_a_released_store_shrinks_when_a_job_is_deleted(tmp_path):
+    file = unpack(RELEASED, tmp_path) / "jobs.sqlite"
+    store, before = Store(tmp_path), file.stat().st_size
+    for status in store.statuses()[1:]:
+        store.delete(status.id)
+    assert file.stat().st_size < before
+    assert [each.name for each in store.statuses()] == ["succeeded"]
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "job", "why"),
     [

@@ -103,6 +103,15 @@ def test_a_reader_holds_up_no_change(tmp_path):
         assert reader.execute("SELECT count(*) FROM metrics").fetchall() == [(2000,)]
 
 
+def test_a_settled_store_is_one_file(tmp_path):
+    store = Store(tmp_path / "state")
+    add_job(store, "job", 3)
+    store.settle()
+    assert (store.folder / "jobs.sqlite-wal").stat().st_size == 0
+    shutil.copy(store.folder / "jobs.sqlite", tmp_path)
+    assert len(Store(tmp_path).updates("job", 0)) == 3
+
+
 def test_deleting_a_job_gives_its_room_back(tmp_path):
     store = Store(tmp_path)
     add_job(store, "small", 3)
