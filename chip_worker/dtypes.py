@@ -84,6 +84,10 @@ def kind(dtype: DType) -> str:
     return compute_dtype(dtype).kind
 
 
+def is_narrow_float(dtype: DType) -> bool:
+    return is_narrow(dtype) and kind(dtype) == "f"
+
+
 def widen(array: Array) -> Array:
     return array.astype(compute_dtype(array.dtype), copy=False)
 

@@ -18,7 +18,8 @@ import numpy as np
 
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
-from chip_worker.ops import elementwise, regions
+from chip_worker.ops import elementwise
+from chip_worker.ops.combiners import COMBINERS, Combiner
 from chip_worker.program import Block, Op, Shape, Value
 from chip_worker.scratchpad import Scratchpad
 
@@ -46,17 +47,20 @@ class Kernel:
         computing = [inner for inner in body.ops if inner.name != "reduce"]
         reducing = [inner for inner in body.ops if inner.name == "reduce"]
         read = {value for inner in body.ops for value in inner.operands}
+        observed = elementwise.observed_values(body)
         self._steps = [
             (
                 _copy
                 if _is_plain_copy(inner, inner.result not in read)
-                else _writing_to_out(elementwise.prepare(inner)),
+                else _writing_to_out(
+                    elementwise.prepare(inner, is_observed=inner.result in observed)
+                ),
                 [register[value] for value in inner.operands],
                 register[inner.result],
             )
             for inner in computing
         ]
-        self._reductions = [_Reduction(inner, register) for inner in reducing]
+        self._reductions = [_Reduction(inner, register, self._tile) for inner in reducing]
         self._outputs = [
             (register[inner.result], inner.result.dtype, dtypes.is_narrow(inner.result.dtype))
             for inner in computing
@@ -126,24 +130,27 @@ class Kernel:
 class _Reduction:
     """Folds tiles into a total, which keeps the reduced axes with length 1 until the end."""
 
-    def __init__(self, op: Op, register: dict[Value, int]) -> None:
+    def __init__(self, op: Op, register: dict[Value, int], tile: Shape) -> None:
         self.operand, self._initial = (register[value] for value in op.operands)
         self.result = register[op.result]
         self._type = op.result
         self._axes: Shape = op["dimensions"]
-        self._combine = regions.COMBINERS[op["combiner"]]
+        self._combine = COMBINERS[op["combiner"]]
+        counts = tile_counts(op.operands[0].shape, tile)
+        self._accumulator = self._combine.accumulator(
+            dtypes.compute_dtype(op.result.dtype), math.prod(counts[axis] for axis in self._axes)
+        )
         sides = enumerate(op.operands[0].shape)
         self._total_shape = tuple(1 if axis in self._axes else side for axis, side in sides)
 
     def start(self, operands: tuple[Array, ...]) -> Array:
-        return np.full(self._total_shape, dtypes.widen(operands[self._initial]))
+        return np.full(self._total_shape, dtypes.widen(operands[self._initial]), self._accumulator)
 
     def add(self, total: Array, piece: Array, window: Window) -> None:
         kept = (slice(None) if axis in self._axes else span for axis, span in enumerate(window))
         index: Any = (*kept, ...)
         part = total[index]
-        folded = self._combine.reduce(piece, self._axes, total.dtype, keepdims=True)
-        self._combine(part, folded, out=part)
+        self._combine(part, self._combine.reduce(piece, self._axes), out=part)
 
     def finish(self, total: Array) -> Array:
         return dtypes.narrow(total.reshape(self._type.shape), self._type.dtype)
@@ -174,7 +181,7 @@ def _copy(*operands: Array, out: Array) -> None:
 
 
 def _writing_to_out(function: Callable[..., Any]) -> Callable[..., Any]:
-    if isinstance(function, np.ufunc):
+    if isinstance(function, np.ufunc | Combiner):
         return function
 
     def write(*operands: Array, out: Array) -> None:

@@ -11,20 +11,49 @@ import numpy as np
 
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
-from chip_worker.program import Op
+from chip_worker.ops.combiners import COMBINERS
+from chip_worker.program import Block, Op, Value
 
 Function = Callable[..., Any]
 
 _BRANCHLESS_ELEMENTS = 4096  # Below this, more calls of NumPy cost more than they save.
 
+# These jump, so that the least excess in an operand's precision could change all of the result.
+_OBSERVERS = (
+    "ceil",
+    "compare",
+    "convert",
+    "floor",
+    "is_finite",
+    "reduce_precision",
+    "remainder",
+    "round_nearest_afz",
+    "round_nearest_even",
+    "sign",
+)
 
-def prepare(op: Op) -> Function:
-    function = RULES[op.name](op)
-    dtype = op.result.dtype
-    if dtypes.is_narrow(dtype) and dtypes.kind(dtype) in "iu":
-        # int4 is computed in int8, and must wrap as if it were not.
+# Given operands that are rounded, these need no rounding.
+_EXACT = ("clamp", "maximum", "minimum", "select")
+
+
+def prepare(op: Op, *, is_observed: bool = False) -> Function:
+    """Narrow types round or wrap after each op, as if they were not computed in wider ones.
+
+    Only bf16, which has f32's range, keeps the excess precision until it `is_observed`.
+    """
+    function, dtype = RULES[op.name](op), op.result.dtype
+    if not dtypes.is_narrow(dtype) or op.name == "convert":
+        return function
+    needs_rounding = is_observed if dtype == dtypes.BFLOAT16 else op.name not in _EXACT
+    if needs_rounding:
         return lambda *operands: dtypes.round_to(function(*operands), dtype)
     return function
+
+
+def observed_values(block: Block) -> set[Value]:
+    """What must have the same value for all its readers, inside the block and outside."""
+    results = set(block.results)
+    return {x for op in block.ops for x in op.operands if op.name in _OBSERVERS or x in results}
 
 
 def _always(function: Function) -> Callable[[Op], Function]:
@@ -149,12 +178,8 @@ def _saturate(x: Array, target: dtypes.DType) -> Array:
     return np.where(x >= float(limit), np.array(limit - 1, wide), inside)
 
 
-def _convert(op: Op) -> Function:
-    # The operand may carry more precision than its type has, if this kernel computed it.
-    source, target = op.operands[0].dtype, op.result.dtype
-    if op.get("exact_operand") or not dtypes.is_narrow(source):
-        return lambda x: convert(x, target)
-    return lambda x: convert(dtypes.round_to(x, source), target)
+def _clamp(low: Array, x: Array, high: Array) -> Any:
+    return COMBINERS["minimum"](COMBINERS["maximum"](x, low), high)
 
 
 def _reduce_precision(op: Op) -> Function:
@@ -205,10 +230,10 @@ RULES: dict[str, Callable[[Op], Function]] = {
     "bitcast_convert": lambda op: lambda x: np.asarray(x).view(op.result.dtype),
     "cbrt": _always(np.cbrt),
     "ceil": _always(np.ceil),
-    "clamp": _always(lambda low, x, high: np.minimum(np.maximum(x, low), high)),
+    "clamp": _always(_clamp),
     "compare": _compare,
     "complex": _always(complex_of),
-    "convert": _convert,
+    "convert": lambda op: lambda x: convert(x, op.result.dtype),
     "cosh": _always(np.cosh),
     "cosine": _always(np.cos),
     "count_leading_zeros": _count_leading_zeros,
@@ -222,8 +247,8 @@ RULES: dict[str, Callable[[Op], Function]] = {
     "log": _always(np.log),
     "log_plus_one": _always(np.log1p),
     "logistic": _always(lambda x: 1 / (1 + np.exp(-x))),
-    "maximum": _always(np.maximum),
-    "minimum": _always(np.minimum),
+    "maximum": _always(COMBINERS["maximum"]),
+    "minimum": _always(COMBINERS["minimum"]),
     "multiply": _always(np.multiply),
     "negate": _always(np.negative),
     "not": _always(np.invert),

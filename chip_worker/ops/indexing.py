@@ -8,6 +8,7 @@ import numpy as np
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.ops import regions
+from chip_worker.ops.combiners import COMBINERS
 from chip_worker.ops.elementwise import Function
 from chip_worker.program import Op, Shape
 
@@ -43,13 +44,15 @@ def _gather(op: Op) -> Function:
         if op.result.size == 0:
             return np.empty(op.result.shape, x.dtype)
         batch, starts = _starts(indices, op["index_vector_dim"], op["start_index_map"], batching)
-        windows = np.lib.stride_tricks.sliding_window_view(x, sizes)
+        # NumPy's stride tricks pass the type on by name, and some narrow types have none there.
+        words = x.view(f"u{x.itemsize}") if dtypes.is_narrow(x.dtype) else x
+        windows = np.lib.stride_tricks.sliding_window_view(words, sizes)
         corner = tuple(
             np.clip(starts[axis], 0, x.shape[axis] - sizes[axis]) if axis in starts else 0
             for axis in range(x.ndim)
         )
         picked = np.broadcast_to(windows[corner], (math.prod(batch), *sizes))
-        arranged = picked.reshape(batch + window)
+        arranged = picked.reshape(batch + window).view(x.dtype)
         return np.moveaxis(arranged, range(len(batch), arranged.ndim), window_axes)
 
     return gather
@@ -85,7 +88,7 @@ def scatter_flat(
 ) -> None:
     """Combines `updates` into the flat, widened `totals`, in order where positions repeat."""
     if "combiner" in op.attributes:
-        regions.COMBINERS[op["combiner"]].at(totals[0], positions, updates[0])
+        COMBINERS[op["combiner"]].at(totals[0], positions, updates[0])
         return
     combine = regions.combiner(op, region)
     # The first update to every position goes in one round, the second in the next, and so on.

@@ -14,6 +14,7 @@ import numpy as np
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.ops import elementwise, regions
+from chip_worker.ops.combiners import COMBINERS
 from chip_worker.ops.reductions import Windows
 from chip_worker.program import Op, Shape, Value
 
@@ -24,6 +25,10 @@ _PATCH_BYTES = 64 << 20
 # small that BLAS gains nothing is summed in order instead, as StableHLO's interpreter does it.
 _FEW_PRODUCTS = 4096
 _SHORT_SUM = 8
+
+# BLAS adds up a product with a vector, or with a few, in one sequence however long, which drifts.
+_FEW_VECTORS = 8
+_PIECE_DEPTH = 256
 
 
 def _terms(x: Array, precision: str) -> list[Array]:
@@ -82,10 +87,21 @@ def _for_blas(x: Array) -> Array:
 
 def _matmul(left: Array, right: Array) -> Any:
     depth = left.shape[-1]
+    if depth >= 2 * _PIECE_DEPTH and 0 < min(left.shape[-2], right.shape[-1]) <= _FEW_VECTORS:
+        return _matmul_in_pieces(_for_blas(left), _for_blas(right))
     if not 0 < left.size * right.shape[-1] <= _FEW_PRODUCTS or depth > _SHORT_SUM:
         return np.matmul(_for_blas(left), _for_blas(right))
     terms = (_multiply(left[..., at, None], right[..., at, None, :]) for at in range(depth))
     return functools.reduce(np.add, terms)
+
+
+def _matmul_in_pieces(left: Array, right: Array) -> Any:
+    pieces, spare = divmod(left.shape[-1], _PIECE_DEPTH)
+    lefts = left[..., spare:].reshape(*left.shape[:-1], pieces, _PIECE_DEPTH).swapaxes(-2, -3)
+    rights = right[..., spare:, :].reshape(*right.shape[:-2], pieces, _PIECE_DEPTH, right.shape[-1])
+    products = np.matmul(lefts, rights)
+    total = COMBINERS["add"].reduce(products, (products.ndim - 3,)).squeeze(-3)
+    return total + np.matmul(left[..., :spare], right[..., :spare, :]) if spare else total
 
 
 def _multiply(x: Array, y: Array) -> Any:

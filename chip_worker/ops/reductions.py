@@ -8,7 +8,8 @@ import numpy as np
 
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
-from chip_worker.ops import indexing, movement, regions
+from chip_worker.ops import indexing, movement, regions, trees
+from chip_worker.ops.combiners import COMBINERS, MOST_IN_SEQUENCE
 from chip_worker.ops.elementwise import Function
 from chip_worker.program import Op, Shape
 
@@ -38,15 +39,17 @@ class Windows:
             op.get(window_dilations) or ones,
         )
 
+    def padded(self, x: Array, fill: Array) -> Array:
+        none = (0,) * (x.ndim - len(self.sizes))
+        gaps = tuple(dilation - 1 for dilation in self.base_dilations)
+        return movement.pad(x, fill, none + self.low, none + self.high, none + gaps)
+
     def view(self, x: Array, fill: Array, counts: Shape) -> Array:
         """`x` as [other axes..., `counts` windows..., elements of a window...].
 
         The windows slide over the last axes of `x`.
         """
-        others = x.ndim - len(self.sizes)
-        none = (0,) * others
-        gaps = tuple(dilation - 1 for dilation in self.base_dilations)
-        x = movement.pad(x, fill, none + self.low, none + self.high, none + gaps)
+        x, others = self.padded(x, fill), x.ndim - len(self.sizes)
         steps = x.strides[others:]
         between = [step * stride for step, stride in zip(steps, self.strides, strict=True)]
         within = [step * gap for step, gap in zip(steps, self.window_dilations, strict=True)]
@@ -102,21 +105,57 @@ def _running_axis(windows: Windows, shape: Shape) -> tuple[int, bool] | None:
     return None
 
 
+def _running_totals(op: Op, axis: int, is_reversed: bool) -> regions.ArraysFunction:
+    combine, count = regions.combiner(op), len(op.results)
+    order = slice(None, None, -1 if is_reversed else 1)
+
+    def in_order(*arrays: Array) -> list[Array]:
+        return combine(*arrays[count:], *arrays[:count]) if is_reversed else combine(*arrays)
+
+    def running_totals(*arrays: Array) -> list[Array]:
+        rows = [x.swapaxes(0, axis)[order] for x in arrays[:count]]
+        if "combiner" in op.attributes:
+            rows = [COMBINERS[op["combiner"]].accumulate(rows[0], 0)]
+        else:
+            rows = trees.running(in_order, rows)
+        return [x[order].swapaxes(0, axis) for x in rows]
+
+    return running_totals
+
+
+def _long_windows(op: Op, windows: Windows) -> regions.ArraysFunction:
+    """One axis at a time, and the last first, so that the reducer sees elements in order."""
+    combine, count, shape = regions.combiner(op), len(op.results), op.results[0].shape
+    slides = list(zip(windows.sizes, windows.strides, windows.window_dilations, shape, strict=True))
+
+    def long_windows(*operands: Array) -> list[Array]:
+        arrays = list(map(windows.padded, operands[:count], operands[count:]))
+        for axis in reversed(range(len(shape))):
+            rows = trees.sliding(combine, [x.swapaxes(0, axis) for x in arrays], *slides[axis])
+            arrays = [x.swapaxes(0, axis) for x in rows]
+        return arrays
+
+    return long_windows
+
+
 def _reduce_window(op: Op) -> Function:
     count, shape, combine = len(op.results), op.results[0].shape, regions.combiner(op)
     windows = Windows.of(op, op["window_dimensions"], "base_dilations", "window_dilations")
-    running = "combiner" in op.attributes and _running_axis(windows, op.operands[0].shape)
+    if 0 in shape:
+        return lambda *operands: [np.empty(shape, result.dtype) for result in op.results]
+    is_long, at_once = math.prod(windows.sizes) > MOST_IN_SEQUENCE, None
+    running = _running_axis(windows, op.operands[0].shape)
+    if running and (is_long or "combiner" in op.attributes):
+        at_once = _running_totals(op, *running)
+    elif is_long:
+        at_once = _long_windows(op, windows)
 
     def reduce_window(*operands: Array) -> list[Array]:
         wide = [dtypes.widen(x) for x in operands]
-        if running:
-            axis, is_reversed = running
-            flipped = (axis,) if is_reversed else ()
-            accumulate = regions.COMBINERS[op["combiner"]].accumulate
-            totals = accumulate(np.flip(wide[0], flipped), axis, wide[0].dtype)
-            return _narrowed(op, combine(wide[1], np.flip(totals, flipped)))
-        views = [windows.view(x, fill, shape) for x, fill in zip(wide, wide[count:], strict=False)]
         results = [np.broadcast_to(initial, shape) for initial in wide[count:]]
+        if at_once:
+            return _narrowed(op, combine(*results, *at_once(*wide)))
+        views = [windows.view(x, fill, shape) for x, fill in zip(wide, wide[count:], strict=False)]
         for elements in _each_offset(views, windows.sizes):
             results = combine(*results, *elements)
         return _narrowed(op, results)

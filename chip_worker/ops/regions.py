@@ -9,27 +9,18 @@ from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.errors import unsupported
 from chip_worker.ops import elementwise
+from chip_worker.ops.combiners import COMBINERS as COMBINERS
 from chip_worker.ops.elementwise import Function
-from chip_worker.program import Block, Op
+from chip_worker.program import Block, Op, Value
 
 Rule = Callable[[Op], Function]
 ArraysFunction = Callable[..., list[Array]]
 
-# The importer replaces a region that is just one of these with the attribute `combiner`.
-COMBINERS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "multiply": np.multiply,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
-
 
 def vectorize(block: Block) -> ArraysFunction:
     """The block as a function of widened arrays that all have one shape."""
-    steps = [(op, _scalar_function(op)) for op in block.ops]
+    observed = elementwise.observed_values(block)
+    steps = [(op, _scalar_function(op, observed)) for op in block.ops]
 
     def apply(*arrays: Array) -> list[Array]:
         values = dict(zip(block.parameters, arrays, strict=True))
@@ -48,9 +39,9 @@ def combiner(op: Op, region: int = 0) -> ArraysFunction:
     return lambda left, right: [combine(left, right)]
 
 
-def _scalar_function(op: Op) -> Function:
+def _scalar_function(op: Op, observed: set[Value]) -> Function:
     if op.name in elementwise.RULES:
-        return elementwise.prepare(op)
+        return elementwise.prepare(op, is_observed=op.result in observed)
     if any(value.size != 1 for value in op.operands + op.results):
         raise unsupported(f"`{op.name}` on arrays inside a reducer or comparator", op.source)
     dtype = op.results[0].dtype

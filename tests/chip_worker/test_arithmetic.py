@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from helpers import make_mesh, normal, per_device, put
+from helpers import assert_close, assert_matches_cpu, make_mesh, normal, per_device, put, run_on
 
 pytestmark = pytest.mark.usefixtures("pod")
 
@@ -97,3 +97,61 @@ def test_bf16_rounds_at_each_hop_of_a_collective():
     x = np.array([256, 1, -256, 0], jnp.bfloat16)
     total = per_device(lambda x: lax.psum(x, "a"), make_mesh(a=4))(x)
     assert np.asarray(total, float).tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"])
+def test_floats_with_a_short_range_overflow_and_underflow_at_every_op(dtype):
+    info = jnp.finfo(dtype)
+    x = np.array([info.max, info.smallest_subnormal, 1.5], dtype)
+
+    def square(x):
+        y = x * x
+        return jnp.isfinite(y), jnp.isinf(y), jnp.isnan(y), y == 0, y / x, jnp.where(y > x, y, x)
+
+    assert_matches_cpu(square, x, tolerance=0)
+
+
+def test_a_test_of_a_bf16_value_sees_it_rounded():
+    # In f32, the first sum is finite and the second is above 1.
+    x = np.array([jnp.finfo(jnp.bfloat16).max, 1], jnp.bfloat16)
+    y = np.array([1.5 * 2.0**119, 2.0**-9], jnp.bfloat16)
+    results = run_on("tpu", lambda x, y: (jnp.isinf(x + y), x + y > 1, jnp.ceil(x + y)), x, y)
+    assert [each.tolist() for each in results] == [[True, False], [True, False], [np.inf, 1]]
+    total, excess = run_on("tpu", lambda x, y: (x + y, (x + y) - x), x, y)
+    assert (total.tolist(), excess.tolist()) == ([np.inf, 1], [np.inf, 0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_negative_zero_is_less_than_zero(dtype):
+    x = np.array([[0.0, -0.0] * 20, [-0.0, 0.0] * 20], dtype)
+
+    def extremes(x, combine, reduce, scan, scatter, across, initial):
+        results = [
+            combine(x, x[::-1]),
+            reduce(x, 0),
+            reduce(x, 1),
+            scan(x, 1)[:, 1:],
+            lax.reduce_window(x, np.array(initial, dtype), combine, (2, 1), (1, 1), "VALID"),
+            lax.reduce_window(x, np.array(initial, dtype), combine, (1, 39), (1, 1), "VALID"),
+            getattr(x.at[np.array([1, 0])], scatter)(x),
+            per_device(lambda x: across(x, "a"), make_mesh(a=2))(x),
+        ]
+        return jnp.signbit(jnp.concatenate([each.ravel() for each in results]))
+
+    @jax.jit
+    def signs(x):
+        high = extremes(x, lax.max, jnp.max, lax.cummax, "max", lax.pmax, -np.inf)
+        low = extremes(x, lax.min, jnp.min, lax.cummin, "min", lax.pmin, np.inf)
+        clamped = lax.clamp(x, x[::-1], jnp.ones_like(x)), lax.clamp(-jnp.ones_like(x), x, x[::-1])
+        return high.any(), low.all(), jnp.signbit(clamped[0]).any(), jnp.signbit(clamped[1]).all()
+
+    assert [bool(each) for each in signs(x)] == [False, True, False, True]
+
+
+def test_long_scans_and_segment_sums_are_as_accurate_as_on_a_cpu():
+    x = np.full((50_000, 2), 0.1, np.float32)
+    counts = np.arange(1, len(x) + 1)[:, None]
+    totals, logs = run_on("tpu", lambda x: (x.cumsum(0), lax.cumlogsumexp(x, 0, reverse=True)), x)
+    assert_close(totals, (counts * x).astype("f4"), 1e-6)
+    assert_close(logs, (np.log(counts[::-1]) + x).astype("f4"), 1e-6)
+    assert_matches_cpu(lambda x: jax.ops.segment_sum(x, counts[:, 0] % 2, 2), x, tolerance=0)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from chip_worker import dtypes
 from helpers import assert_matches_cpu, normal, run_on
 
 pytestmark = pytest.mark.usefixtures("pod", "highest")
@@ -170,6 +171,9 @@ MOVES = {
     "window": lambda x: lax.reduce_window(
         x, -np.inf, lax.max, (1, 2, 3), (1, 2, 1), [(0, 0), (1, 2), (2, 0)], (1, 2, 1), (1, 1, 2)
     ),
+    "long window": lambda x: lax.reduce_window(
+        x, 0.0, lax.add, (3, 3, 5), (2, 1, 3), [(1, 1), (2, 2), (4, 0)], (1, 2, 1), (1, 2, 1)
+    ),
     "pool gradient": jax.grad(
         lambda x: (lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3), (1, 2, 1), "SAME") ** 2).sum()
     ),
@@ -216,6 +220,30 @@ INDEXING = {
 @pytest.mark.parametrize("name", INDEXING)
 def test_indexing(name):
     assert_matches_cpu(INDEXING[name], normal(4, 5, 6), np.array([3, 0, 3, 1, 2, 3]))
+
+
+@pytest.mark.parametrize("dtype", [x.dtype.name for x in dtypes.ELEMENT_TYPES[1:] if x.bits < 32])
+def test_every_small_type_can_be_moved_sorted_and_convolved(dtype):
+    def everything(x, at):
+        pooled = lax.reduce_window(x, x[0, 0], lambda a, b: lax.max(a, b), (2, 2), (1, 1), "VALID")
+        return (
+            x[at],
+            x[at, 1:3],
+            x.at[at].set(x[:2]),
+            x.at[at].max(x[:2]),
+            lax.dynamic_update_slice(x, x[:1], (at[0], at[1])),
+            lax.pad(x, x[0, 0], [(1, 0, 1), (0, -1, 0)]),
+            lax.sort(x),
+            pooled,
+            lax.conv(x[None], x[None, :, :2], (1,), "VALID", preferred_element_type=wide),
+        )
+
+    # JAX's CPU backend lacks some of these types, so the reference is computed in a wide one.
+    wide = "float32" if jnp.issubdtype(dtype, jnp.floating) else "int32"
+    x, at = np.where(normal(3, 4) > 0, 1, 0.5).astype(wide), np.array([2, 0])
+    expected = run_on("cpu", everything, x, at)
+    for ours, theirs in zip(run_on("tpu", everything, x.astype(dtype), at), expected, strict=True):
+        assert ours.tolist() == theirs.astype(ours.dtype).tolist()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 
 from chip_worker import dtypes
 from chip_worker.network import collectives
-from chip_worker.ops import regions
+from chip_worker.ops.combiners import COMBINERS
 from chip_worker.program import Op, Value
 
 
@@ -26,7 +26,7 @@ def _name_combiner(op: Op) -> Op:
         return op
     (inner,) = reducer.ops
     is_plain = set(inner.operands) == set(reducer.parameters) and inner.results == reducer.results
-    if not is_plain or inner.name not in regions.COMBINERS:
+    if not is_plain or inner.name not in COMBINERS:
         return op
     return dataclasses.replace(op, regions=tuple(others)).with_attributes(combiner=inner.name)
 

@@ -63,14 +63,7 @@ def _can_fuse(before: Op, after: Op) -> bool:
 
 
 def _kernel(ops: Sequence[Op], uses: collections.Counter[Value]) -> Op:
-    made = {op.result for op in ops}
-    marked = [
-        op.with_attributes(exact_operand=1)
-        if op.name == "convert" and op.operands[0] not in made
-        else op
-        for op in ops
-    ]
-    inputs, region, outputs = enclose(marked, uses)
+    inputs, region, outputs = enclose(ops, uses)
     source = next((op.source for op in reversed(ops) if op.source), "")
     return Op("fusion", inputs, outputs, {"shape": ops[0].operands[0].shape}, (region,), source)
 
