@@ -165,7 +165,9 @@ class Executable:
 
     def _while(self, op: Op) -> Function:
         condition, body = self._prepare_regions(op)
-        trip_count = op.get("trip_count")
+        # With a trip count the condition need not run, unless it does more than decide.
+        has_effects = any(inner.get("has_side_effect") for inner in op.regions[0].walk())
+        trip_count = None if has_effects else op.get("trip_count")
         may_spin = not any(inner.name in mxu.RULES for inner in op.regions[1].walk())
 
         def loop(*initial: Array) -> list[Array]:
@@ -200,6 +202,8 @@ DEVICE_RULES: dict[str, Callable[[Executable, Op], Function]] = {
 
 
 def _ends_soon(loop: Op, state: list[Array]) -> bool:
+    if "trip_count" in loop.attributes:
+        return True
     if "counting" not in loop.attributes:
         return False
     counter, bound = (int(state[at]) for at in loop["counting"])
