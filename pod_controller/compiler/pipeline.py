@@ -26,6 +26,8 @@ from pod_controller.compiler.frontend import (
     importer,
     offload,
     partition,
+    psums,
+    repairs,
     sources,
 )
 from pod_controller.compiler.passes import graph, masks
@@ -61,7 +63,6 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
         compiler_pb2.Compiled(
             program=encoding.encode(plan.main),
             memory=plan.memory,
-            warnings=_warnings(imported, len(devices)),
             parts=schedule.to_proto(plan.levels),
             assumptions=dict.fromkeys(schedule.assumptions),
         )
@@ -92,6 +93,9 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
             layout = annotate.shard_step(whole, request.step, mesh)
             artifact = whole.operation.get_asm(binary=True, enable_debug_info=True)
         artifact = offload.protect_transfers(whole, artifact)
+        artifact = psums.mark_explicit(whole, artifact)
+        if len(devices) > 1:
+            artifact = repairs.repair(whole, artifact, use_shardy=request.use_shardy)
         parts = partition.partition(artifact, len(devices), request)
         block = importer.import_module(ir.Module.parse(parts.module), len(devices))
         block = graph.fill_in_sources(block)
@@ -154,10 +158,9 @@ def plan_program(imported: Block, ports: compiler_pb2.Compiled, network: Network
     plans = []
     for main in passes.overlap_transfers(lowered, placement, network):
         plans.append(placed(main))
-
         if plans[-1].memory.peak_bytes <= chip.hbm_bytes:
             return plans[-1]
-    return plans[0]
+    return min(plans, key=lambda plan: plan.memory.peak_bytes)
 
 
 def _with_own_results(main: Block, borrowed: frozenset[Value]) -> Block:
@@ -203,15 +206,3 @@ def _withdraw_useless_donations(parameters: list[Port], results: list[Port]) -> 
     for port in (port for port in parameters if port.donated):
         port.donated = wanted[room(port)] > 0
         wanted[room(port)] -= 1
-
-
-def _warnings(program: Block, partitions: int) -> list[str]:
-    if partitions == 1 or jax.__version_info__ >= (0, 12):
-        return []
-    lines = {op.source for op in program.walk() if op.get("batch_group_count", 1) > 1}
-    return [
-        f"The partitioner in JAX {jax.__version__} can get the kernel gradient of the grouped "
-        f"convolution{used_at(line)} wrong when the batch is split over one axis of a larger "
-        "mesh, on any backend. Compare with one device, or use JAX 0.12 or later."
-        for line in sorted(lines)
-    ]

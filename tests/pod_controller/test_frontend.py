@@ -12,8 +12,9 @@ from jax.sharding import AbstractMesh, AxisType
 from chip_worker import encoding
 from chip_worker.errors import PodError
 from chip_worker.hardware import parse_slice
-from pod_controller.compiler import pipeline
-from pod_controller.compiler.frontend import importer, partition, sources
+from chip_worker.network import collectives
+from pod_controller.compiler import memory, pipeline
+from pod_controller.compiler.frontend import importer, partition, repairs, sources
 from pod_proto.compiler_pb2 import CompileRequest
 
 
@@ -42,18 +43,44 @@ def test_a_renamed_hook_is_reported(monkeypatch):
         compile_sharded(jnp.negative, (8,), a=1)
 
 
-def test_grouped_convolution_gradients_get_a_warning_where_xla_is_wrong():
-    def gradient(x):
-        def loss(kernel):
-            return jax.lax.conv_general_dilated(
-                x, kernel, (1,), "SAME", feature_group_count=2
-            ).sum()
+def test_a_program_that_cannot_fit_gets_its_smallest_plan(monkeypatch):
+    peaks = [3 << 40, 1 << 40, 2 << 40]
+    plan_memory = memory.plan_memory
 
-        return jax.grad(loss)(jnp.ones((4, 2, 3), x.dtype))
+    def inflated(main, placement):
+        plan, levels = plan_memory(main, placement)
+        plan.peak_bytes = peaks.pop()
+        return plan, levels
 
-    warnings = compile_sharded(gradient, (8, 4, 5), "a", a=4, b=2).warnings
-    assert len(warnings) == (jax.__version_info__ < (0, 12))
-    assert all(__file__ in warning for warning in warnings)
+    monkeypatch.setattr(memory, "plan_memory", inflated)
+    assert compile_sharded(jnp.negative, (8,), a=1).memory.peak_bytes == 1 << 40
+
+
+def test_an_ordinary_program_needs_no_repair(monkeypatch):
+    def step(x):
+        def layer(table, row):
+            return table, jax.grad(lambda table: table[row.astype(int)].sum())(table)
+
+        return jax.lax.scan(layer, x[0], x.transpose(1, 0, 2))[1]
+
+    repaired = compile_sharded(step, (8, 4, 16), "a", None, "b", a=4, b=2)
+    monkeypatch.setattr(repairs, "repair", lambda module, artifact, use_shardy: artifact)
+    assert compile_sharded(step, (8, 4, 16), "a", None, "b", a=4, b=2).parts == repaired.parts
+
+
+@pytest.mark.parametrize("spec", [("a",), ("a", "b")])
+def test_a_depthwise_convolution_and_its_gradients_move_only_the_kernel(spec):
+    def gradients(x):
+        def convolve(x, kernel):
+            return jax.lax.conv_general_dilated(x, kernel, (1,), "SAME", feature_group_count=8)
+
+        result, backward = jax.vjp(convolve, x, jnp.ones((8, 1, 3), x.dtype))
+        return backward(result)
+
+    program = encoding.decode(compile_sharded(gradients, (16, 8, 64), *spec, a=4, b=2).program)
+    (total,) = [op for op in program.walk() if op.name in collectives.RULES]
+    assert (total.name, total.result.size) == ("all_reduce", 24 // len(spec))
+    assert total["groups"].tolist() == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
 def import_text(text, partitions=1):

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 
 from helpers import assert_close, make_mesh, normal, per_device, program_text, put, traffic_of
 
@@ -80,6 +81,58 @@ def test_sums_that_are_only_added_together_cross_the_links_once(pod):
     assert collectives(function, x) == ["all_reduce"] * 2
     rows = x.reshape(8, -1)
     np.testing.assert_array_equal(function(x), (rows + 3 * rows.sum(0) + rows.max(0)).ravel())
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "first", "second", "expected"),
+    [
+        ("bfloat16", "float16", [98304, -98304], [1, 1], 2),
+        ("bfloat16", "float8_e5m2", [9, -8], [0, 0], 1),
+        ("float16", "float16", [40000, -40000], [40000, -40000], 0),
+        ("float8_e4m3fn", "float8_e4m3fn", [256, -256], [256, -256], 0),
+        ("bfloat16", "bfloat16", [256, -256], [1, 1], 2),
+    ],
+)
+def test_sums_are_not_reordered_in_a_narrow_type(source, target, first, second, expected):
+    def total(x, y):
+        return lax.psum(x, "a").astype(target) + lax.psum(y, "a").astype(target)
+
+    result = per_device(total, make_mesh(a=2))(np.array(first, source), np.array(second, source))
+    assert result.tolist() == [expected] * 2
+
+
+def test_the_partitioners_own_bf16_sums_cross_the_links_once():
+    mesh = make_mesh(a=8)
+    x = jax.ShapeDtypeStruct((2048, 2048), "bfloat16", sharding=jax.NamedSharding(mesh, jax.P("a")))
+    whole = jax.NamedSharding(mesh, jax.P())
+    assert collectives(jax.jit(lambda x, y: x.T @ x + y.T @ y, out_shardings=whole), x, x) == [
+        "all_reduce"
+    ]
+
+
+@pytest.mark.parametrize(("first", "second"), ["ab", "ba"])
+def test_two_narrow_sums_in_a_row_keep_their_order(first, second):
+    def total(x):
+        return lax.dynamic_slice_in_dim(
+            lax.psum(lax.psum(x, first), second), lax.axis_index("a"), 1, 1
+        )
+
+    # Along the first axis they cancel, and along the second they would overflow.
+    x = np.array([[40000, 40000], [-40000, -40000]], np.float16)
+    x = (x if first == "a" else x.T).reshape(4, 1).repeat(2, 1)
+    assert per_device(total, make_mesh(a=2, b=2))(x).tolist() == [[0]] * 4
+
+
+def test_a_counted_loop_still_runs_the_callbacks_in_its_condition():
+    seen = []
+
+    def condition(at):
+        io_callback(lambda at: seen.append(int(at)), None, at)
+        return at < 3
+
+    jax.jit(lambda: lax.while_loop(condition, lambda at: at + 1, 0))().block_until_ready()
+    jax.effects_barrier()
+    assert seen == [0, 1, 2, 3]
 
 
 def test_small_independent_collectives_are_combined():

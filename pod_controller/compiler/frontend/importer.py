@@ -15,7 +15,7 @@ from chip_worker.errors import unsupported
 from chip_worker.network import collectives
 from chip_worker.ops import elementwise
 from chip_worker.program import Block, Op, Value
-from pod_controller.compiler.frontend import custom_calls, offload
+from pod_controller.compiler.frontend import custom_calls, offload, psums, zeros
 from pod_controller.compiler.frontend.attributes import read_attributes, read_type
 from pod_controller.compiler.frontend.canonical import canonicalize
 from pod_controller.compiler.frontend.sources import user_line
@@ -44,7 +44,8 @@ class _Builder:
     def build(self, region: Any) -> Block:
         parameters = [read_type(argument.type) for argument in region.blocks[0].arguments]
         results = self._inline(region, parameters)
-        return Block(tuple(parameters), tuple(self._ops), tuple(results))
+        block = Block(tuple(parameters), tuple(self._ops), tuple(results))
+        return zeros.fill_with_negative_zero(block)
 
     def _inline(self, region: Any, arguments: Sequence[Any]) -> list[Any]:
         (block,) = region.blocks
@@ -81,6 +82,8 @@ class _Builder:
         op = Op(
             name, tuple(operands), results, read_attributes(operation, self._symbols), (), source
         )
+        if name == "all_reduce" and psums.is_explicit(operation):
+            op = op.with_attributes(is_explicit=1)
         if operation.regions:
             op = self._with_regions(op, operation.regions)
         for part in canonicalize(op, self._partitions):
@@ -130,6 +133,13 @@ class _Builder:
         name = "callee" if "callee" in operation.attributes else "decomposition"
         return self._inline(self._symbols[operation.attributes[name].value].regions[0], operands)
 
+    def _after_all(self, operation: Any, tokens: list[Any]) -> tuple[Value, ...]:
+        """A token that waits for all of these, so that no pass moves one effect before another."""
+        if not tokens:
+            return self._zero(operation, tokens)
+        results = tuple(token.like() for token in tokens)
+        return self._emit(Op("optimization_barrier", tuple(tokens), results))[:1]
+
     def _zero(self, operation: Any, operands: list[Any]) -> tuple[Value, ...]:
         value = read_type(operation.results[0].type)
         zero = Op("constant", (), (value,), {"value": np.zeros((), value.dtype)})
@@ -138,7 +148,7 @@ class _Builder:
 
 # Ops that leave no op of their own name behind.
 _STRUCTURAL: dict[str, Callable[[_Builder, Any, list[Any]], Sequence[Any]]] = {
-    "after_all": _Builder._zero,
+    "after_all": _Builder._after_all,
     "call": _Builder._call,
     "composite": _Builder._call,
     "copy": lambda builder, operation, operands: operands,

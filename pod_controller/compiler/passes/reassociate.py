@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+from chip_worker import dtypes
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler.passes import graph
 
@@ -33,7 +34,7 @@ def _rewrite(root: Op, private: dict[Value, Op]) -> list[Op] | None:
     terms: list[Value] = []
     alike = collections.defaultdict(list)
     for term in _terms(root, private):
-        if chain := _reduction_chain(term, private):
+        if (chain := _reduction_chain(term, private)) and _may_join(chain[0], root.result.dtype):
             alike[chain[0]["groups"].shape, chain[0]["groups"].tobytes()].append(chain)
         else:
             terms.append(term)
@@ -59,6 +60,17 @@ def _rewrite(root: Op, private: dict[Value, Op]) -> list[Op] | None:
             terms.append(emit(chains[0][0], root.result, partial_sum))
     functools.reduce(add, terms)
     return [*ops[:-1], dataclasses.replace(ops[-1], results=root.results)]
+
+
+def _may_join(all_reduce: Op, dtype: dtypes.DType) -> bool:
+    """Whether its operand may be added to others in `dtype` before it is summed.
+
+    In a narrow float that can overflow, or round away what was to be left when the rest cancels.
+    The partitioner's own partial sums in bf16 have f32's range, and are rounded like that already.
+    """
+    if dtype == dtypes.BFLOAT16:
+        return not all_reduce.get("is_explicit")
+    return not dtypes.is_narrow_float(dtype)
 
 
 def _terms(root: Op, private: dict[Value, Op]) -> Iterator[Value]:

@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 
+from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler.passes import graph
@@ -27,6 +28,8 @@ def form_reduce_scatters(block: Block, partitions: int) -> Block:
         if op.name == "dynamic_slice" and all(start in known for start in op.operands[1:]):
             value = op.operands[0]
             while uses[value] == 1 and value in producer and _is_regular(producer[value]):
+                if chain and _must_stay_apart(producer[value], chain[0]):
+                    break
                 chain.insert(0, producer[value])
                 value = chain[0].operands[0]
         ops += (chain and _scatter_early(chain, op, known)) or [op]
@@ -56,6 +59,12 @@ def _slice_first(block: Block) -> Block:
 
 def _is_regular(op: Op) -> bool:
     return op.name == "all_reduce" and bool((op["groups"] >= 0).all())
+
+
+def _must_stay_apart(first: Op, second: Op) -> bool:
+    """As one, they would add in another order than was written, which a narrow float shows."""
+    is_explicit = first.get("is_explicit") or second.get("is_explicit")
+    return bool(is_explicit) and dtypes.is_narrow_float(first.result.dtype)
 
 
 def _scatter_early(chain: list[Op], cut: Op, known: dict[Value, Array]) -> list[Op] | None:

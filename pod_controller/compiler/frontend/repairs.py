@@ -1,0 +1,154 @@
+"""Rewrites the ops that XLA's partitioner would get wrong, before it sees them.
+
+Whether it would depends on how an op ends up split. So a rule is given that, and the op of an
+ordinary program stays as it is. A rule returns whether it changed anything.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
+
+from pod_controller.compiler.frontend import attributes, convolutions, halos, splits, widening
+from pod_controller.compiler.frontend.splits import Split
+
+_SDY: Any = sdy  # Its stubs lack most of its classes' members.
+
+
+def repair(module: Any, artifact: bytes, *, use_shardy: bool) -> bytes:
+    """`artifact`, which is `module` serialized, with its ops repaired. It changes `module`."""
+    ops = splits.find_ops(module.operation, {*widening.RULES, *_RULES})
+    changes = [widening.RULES[op.name](op) for op in ops if op.name in widening.RULES]
+    if use_shardy:
+        changes.append(_apply_rules(module, list(filter(_is_suspect, ops))))
+    else:
+        # The older propagation cannot be asked, which leaves the repair that needs no answer.
+        changes += [_clamp_starts(op) for op in ops if op.name in _SLICES]
+    if not any(changes):
+        return artifact
+    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+
+
+def _apply_rules(module: Any, ops: list[Any]) -> bool:
+    if not ops:
+        return False
+    left = dict(enumerate(ops))
+    for at, given in splits.propagate(module, ops):
+        if at in left and _is_split(given) and _RULES[ops[at].name](ops[at], given):
+            del left[at]
+    if len(left) == len(ops):
+        return False
+    _apply_rules(module, list(left.values()))  # A repair can change how the others are split.
+    return True
+
+
+def _is_suspect(op: Any) -> bool:
+    """Learning the splits takes time, which a program of plain slices and pads is spared."""
+    return any(halos.RULES[op.name](op)) if op.name in halos.RULES else op.name in _RULES
+
+
+def _is_split(given: Sequence[Split]) -> bool:
+    return any(any(split.axes) for split in given)
+
+
+def _pin(op: Any, wanted: Sequence[Split]) -> None:
+    """Fixes how each operand and result is split."""
+    mesh = next(split.mesh for split in wanted if split.mesh)
+    shardings = [dataclasses.replace(x, mesh=x.mesh or mesh).attribute() for x in wanted]
+    count = len(op.operands)
+    with ir.InsertionPoint(op), op.location:
+        for at in range(count):
+            op.operands[at] = _SDY.ShardingConstraintOp(op.operands[at], shardings[at]).result
+    with ir.InsertionPoint.after(op), op.location:
+        for result, sharding in zip(op.results, shardings[count:], strict=True):
+            pin = _SDY.ShardingConstraintOp(result, sharding)
+            result.replace_all_uses_except(pin.result, pin.operation)
+
+
+def _whole_along(split: Split, dimensions: set[int]) -> Split:
+    axes = tuple(() if at in dimensions else own for at, own in enumerate(split.axes))
+    return dataclasses.replace(split, axes=axes)
+
+
+def _evenly(split: Split) -> Split:
+    return dataclasses.replace(split, axes=tuple(map(splits.dividing, split.axes, split.shape)))
+
+
+def _scatter(op: Any, given: Sequence[Split]) -> bool:
+    """The padding of uneven shards of indices can end up as index 0."""
+    wanted = list(map(_evenly, given))
+    if wanted == list(given):
+        return False
+    _pin(op, wanted)
+    return True
+
+
+def _convolution(op: Any, given: Sequence[Split]) -> bool:
+    """With groups, replicas are summed as if they were parts. Unusual halos are cut wrongly."""
+    if not convolutions.is_grouped(op) and convolutions.has_plain_halos(op, given):
+        return False
+    convolutions.split_by_hand(op, given)
+    return True
+
+
+def _windows(op: Any, given: Sequence[Split]) -> bool:
+    if wrong := halos.wrong_dimensions(op, given):
+        _pin(op, [_whole_along(split, wrong) for split in given])
+    return bool(wrong)
+
+
+def _dynamic_window(op: Any, given: Sequence[Split]) -> bool:
+    """A start outside a split dimension is in no shard, where it should be moved inside."""
+    arrays = [split for split in given if split.shape]
+    starts = list(op.operands)[_SLICES[op.name] :]
+    may_miss = [
+        any(split.axes[at] for split in arrays) and _constant(start) not in range(last + 1)
+        for at, (start, last) in enumerate(zip(starts, _last_starts(op), strict=True))
+    ]
+    return any(may_miss) and _clamp_starts(op)
+
+
+def _clamp_starts(op: Any) -> bool:
+    with ir.InsertionPoint(op), op.location:
+        for at, last in enumerate(_last_starts(op), _SLICES[op.name]):
+            op.operands[at] = _clamped(op.operands[at], last)
+    return True
+
+
+def _last_starts(op: Any) -> list[int]:
+    window = op.results[0] if op.name == "stablehlo.dynamic_slice" else op.operands[1]
+    sides = zip(op.operands[0].type.shape, window.type.shape, strict=True)
+    return [side - size for side, size in sides]
+
+
+def _clamped(start: Any, last: int) -> Any:
+    """A constant stays one, because XLA has cheaper ways to move a window that it knows."""
+    last = min(last, int(np.iinfo(attributes.read_type(start.type).dtype).max))
+
+    def constant(value: int) -> Any:
+        return stablehlo.constant(ir.Attribute.parse(f"dense<{value}> : {start.type}"))
+
+    known = 0 if last == 0 else _constant(start)
+    if known is None:
+        return stablehlo.clamp(constant(0), start, constant(last))
+    return constant(min(max(known, 0), last))
+
+
+def _constant(value: Any) -> int | None:
+    if isinstance(value.owner, ir.Block) or value.owner.name != "stablehlo.constant":
+        return None
+    return int(attributes.read_attributes(value.owner.operation, None)["value"])
+
+
+# With how many operands come before the starts.
+_SLICES = {"stablehlo.dynamic_slice": 1, "stablehlo.dynamic_update_slice": 2}
+
+_RULES: dict[str, Callable[[Any, Sequence[Split]], bool]] = {
+    **dict.fromkeys(_SLICES, _dynamic_window),
+    **dict.fromkeys(halos.RULES, _windows),
+    "stablehlo.convolution": _convolution,
+    "stablehlo.scatter": _scatter,
+}
