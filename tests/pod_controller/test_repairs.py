@@ -137,3 +137,10 @@ def test_negative_padding_and_uneven_pools_across_devices():
         return lax.pad(x, 1.0, [(-4, 5, 1)]), dilated, jax.grad(pool)(x)
 
     assert_exact(windows, (counting(16), [("a", "b")]))
+
+
+def test_a_split_that_reaches_an_op_through_two_reshapes_is_repaired_too():
+    def spaced(x, like):
+        return lax.pad(x, 1.0, [(0, 0, 0), (-4, 5, 1)]).ravel().reshape(like.shape) + like
+
+    assert_exact(spaced, (counting(3, 12), []), (counting(3, 24), [None, "a"]))

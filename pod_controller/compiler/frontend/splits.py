@@ -72,6 +72,7 @@ def propagate(module: Any, ops: Sequence[Any]) -> list[tuple[int, list[Split]]]:
     copy = module.operation.clone(ip=False).operation
     for op in ops:
         del op.attributes[_TAG]
+    _join_reshapes(copy)
     passes = passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)")
     passes.enable_verifier(False)  # It would run after every pass.
     passes.run(copy)
@@ -87,6 +88,16 @@ def propagate(module: Any, ops: Sequence[Any]) -> list[tuple[int, list[Split]]]:
         for twin in find_ops(copy, {op.name for op in ops})
         if _TAG in twin.attributes
     ]
+
+
+def _join_reshapes(operation: Any) -> None:
+    """As XLA does before it propagates. A split may pass one reshape where two would stop it."""
+    for op in find_ops(operation, ["stablehlo.reshape"]):
+        before = op.operands[0].owner
+        if not isinstance(before, ir.Block) and before.name == "stablehlo.reshape":
+            op.operands[0] = before.operands[0]
+            if not list(before.results[0].uses):
+                before.operation.erase()
 
 
 def manual_axes(op: Any) -> set[str]:
