@@ -100,9 +100,10 @@ class _Extremum(Combiner):
         if dtypes.kind(x.dtype) != "f" or not (ties := x == y).any():
             return self._ufunc(x, y, **options)
         # Equal numbers differ in their sign at most. This comes first because `out` may be `x`.
-        tied = np.asarray(self._signs(_bits(x), _bits(y))).view(x.dtype)
+        tied = self._signs(_bits(x), _bits(y))
         result = np.asarray(self._ufunc(x, y, **options))
-        np.copyto(result, tied, where=ties)
+        bits = _bits(result)
+        bits ^= (bits ^ tied) * ties  # A masked copy branches on each element, and is far slower.
         return result
 
     def reduce(self, x: Array, axes: Shape) -> Any:
