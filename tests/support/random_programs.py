@@ -293,7 +293,7 @@ def gradient(draw, shape, forward=None):
     inner = draw.choice(forward or _FORWARD)(draw, shape)
     if not inner.is_differentiable or "int" in inner.dtype:
         return gradient(draw, shape, forward)
-    others = [x.astype("f4") if x.dtype == inner.dtype else x for x in inner.others]
+    others = [x.real.astype("f4") if x.dtype == inner.dtype else x for x in inner.others]
     result = jax.eval_shape(inner.function, np.empty(shape, "f4"), *others)
     chosen = draw.choice([0, *(at + 1 for at, x in enumerate(others) if x.dtype == "f4")])
 
