@@ -55,6 +55,15 @@ class Slice:
         """x, y, (z,) slice."""
         return _digits(chip, self.device_grid[1:])
 
+    def devices_by_host(self) -> list[int]:
+        """The order of `jax.devices()`. A host has a block of 2 x 2 chips."""
+
+        def host(device: int) -> tuple[int, ...]:
+            _, x, y, *beyond = self.device_position(device)
+            return *reversed(beyond), y // 2, x // 2
+
+        return sorted(range(self.devices), key=host)
+
     def chip_of(self, device: int) -> int:
         return device // self.chip.devices
 

@@ -78,7 +78,7 @@ def compile_request(request: Request.Compile, pod: Slice) -> compiler_pb2.Compil
 
 
 def describe_pod(pod: Slice, session: int) -> Response.Init:
-    devices = range(pod.devices)
+    devices = pod.devices_by_host()
     return Response.Init(
         platform="tpu",
         platform_version=f"podsim {pod.name}",

@@ -26,13 +26,14 @@ class _Device:
 def place(mesh: Mapping[str, int], pod: Slice) -> list[int]:
     """The device of each partition."""
     shape, size = tuple(mesh.values()), math.prod(mesh.values())
+    listed = pod.devices_by_host()
     if size < pod.devices or size == 1:
-        return list(range(size))  # A part of a slice need not be a torus.
+        return listed[:size]  # A part of a slice need not be a torus.
     core, *position, slice_index = pod.device_position(np.arange(size))
     coords = np.stack([*position, 0 * core][:3], 1).tolist()
     devices = [
         _Device(at, pod.chip.device_kind, tuple(coords[at]), int(core[at]), int(slice_index[at]))
-        for at in range(size)
+        for at in listed
     ]
     try:
         if pod.num_slices == 1:
@@ -44,7 +45,7 @@ def place(mesh: Mapping[str, int], pod: Slice) -> list[int]:
                 within, across, devices, allow_split_physical_axes=True
             )
     except (AssertionError, NotImplementedError, ValueError):
-        return list(range(size))  # JAX knows only the shapes that Google rents out.
+        return listed  # JAX knows only the shapes that Google rents out.
     return [device.id for device in placed.flat]
 
 

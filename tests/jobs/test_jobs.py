@@ -230,8 +230,8 @@ def test_a_bad_submission_is_refused_with_its_cause(service, change, complaint):
 def test_a_model_that_cannot_fit_is_refused_before_it_is_sent(service):
     state = {"table": np.broadcast_to(np.float32(0), (2**18, 2**18))}
     task = training.Task(lambda state, batch: (state, {}), state, np.zeros(16))
-    complaint = r"(?s)does not fit.*fsdp=8.*32\.00 GiB and has 16\.00 GiB.*from table"
-    assert_refused(service, complaint, lambda: task.submit(service))
+    complaint = r"(?s)does not fit.*fsdp=8.*32\.00 GiB and has 15\.75 GiB.*from table"
+    assert_refused(service, complaint, lambda: task.submit(service, strategy="auto"))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from pod_proto import pod_pb2
 from podsim._cli import top
 from scraping import Scrape
 
+HBM_BYTES = 15.75 * 2**30
 SHARES = ("duty_cycle", "tensorcore_utilization", "memory_bandwidth_utilization")
 
 
@@ -56,7 +57,7 @@ def test_a_jobs_metrics_are_those_of_its_report(service):
         "memory_bandwidth_utilization": 100 * program.hbm_traffic_bytes / program.seconds / 819e9,
     }.items():
         assert after.values(name) == pytest.approx([share] * 8, rel=2e-3)
-    peak = (program.peak_hbm_bytes + program.resident_bytes) / 2**34
+    peak = (program.peak_hbm_bytes + program.resident_bytes) / HBM_BYTES
     assert max(after.values("podsim_chip_hbm_peak_ratio")) == pytest.approx(peak, rel=0.05)
     assert 0 < after.value("podsim_chip_vector_utilization_ratio", chip=0) < 1
     assert 0 < after.value("podsim_chip_vmem_peak_bytes", chip=0) <= 2**27
@@ -80,7 +81,7 @@ def test_gkes_metrics_have_its_labels(service):
         assert numbers == list("01234567")
         expected = {"make": "cloud-tpu", "model": "tpu-v5-lite-podslice", "tpu_topology": "2x4"}
         assert labels == [expected] * 8
-    assert scrape.values("memory_total") == [2**34] * 8
+    assert scrape.values("memory_total") == [HBM_BYTES] * 8
 
 
 def test_odd_names_stay_intact_and_old_jobs_leave(service):
