@@ -28,6 +28,11 @@ class Value:
     def host_bytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def packed_bytes(self) -> int:
+        """Its data alone, as the hardware holds it: two int4 take one byte."""
+        return -(-self.size * dtypes.bits(self.dtype) // 8)
+
     def like(self) -> "Value":
         return Value(self.dtype, self.shape)
 

@@ -14,6 +14,7 @@ import numpy as np
 from chip_worker import dtypes
 from chip_worker.dtypes import Array
 from chip_worker.hardware import Slice
+from chip_worker.network import packing
 from chip_worker.network.exchange import Exchange
 from chip_worker.network.part import Combine, Part, Share
 from chip_worker.network.plan import plan_collective
@@ -43,9 +44,12 @@ class Seat:
         return self.devices[own[:size]], self.devices[groups[sizes == size, :size]]
 
 
+Rule = Callable[[Op, Seat], Collective]
+
+
 def payload_bytes(op: Op) -> int:
     """The larger of one device's input and output."""
-    return max(sum(value.host_bytes for value in values) for values in (op.operands, op.results))
+    return max(sum(x.packed_bytes for x in values) for values in (op.operands, op.results))
 
 
 def _part(op: Op, seat: Seat) -> tuple[Part, int]:
@@ -57,9 +61,23 @@ def _part(op: Op, seat: Seat) -> tuple[Part, int]:
 
 
 def _hop_combiner(op: Op) -> Combine:
+    if "packed_dtype" not in op.attributes:
+        return _combiner_of(op, op.operands[0].dtype)
+    dtype = dtypes.BY_NAME[op["packed_dtype"]].dtype
+    combine = _combiner_of(op, dtype)
+
+    def combine_packed(x: Array, y: Array, out: Array) -> None:
+        total = packing.unpack(x, dtype)
+        combine(total, packing.unpack(y, dtype), out=total)
+        out[...] = packing.pack(total)
+
+    return combine_packed
+
+
+def _combiner_of(op: Op, dtype: dtypes.DType) -> Combine:
     """Narrow floats travel in their own type, so each hop adds in f32 and rounds."""
     if "combiner" in op.attributes:
-        wide = dtypes.compute_dtype(op.operands[0].dtype)
+        wide = dtypes.compute_dtype(dtype)
         return functools.partial(regions.COMBINERS[op["combiner"]], dtype=wide, casting="unsafe")
     combine = regions.combiner(op)
     return lambda x, y, out: np.copyto(out, combine(dtypes.widen(x), dtypes.widen(y))[0], "unsafe")
@@ -184,10 +202,32 @@ def _collective_permute(op: Op, seat: Seat) -> Collective:
     return collective_permute
 
 
-RULES: dict[str, Callable[[Op, Seat], Collective]] = {
-    "all_gather": _all_gather,
-    "all_reduce": _all_reduce,
-    "all_to_all": _all_to_all,
-    "collective_permute": _collective_permute,
-    "reduce_scatter": _reduce_scatter,
+def _packing(rule: Rule, op: Op, seat: Seat) -> Collective:
+    """`rule`'s collective, which moves bytes if the op's type is smaller than one."""
+    if not packing.is_packed(op):
+        return rule(op, seat)
+    collective = rule(packing.on_the_links(op), seat)
+    operand_axes, result_axes = packing.axes(op)
+
+    def pack(x: Array, axis: int | None) -> Array:
+        rows = x.reshape(1, x.size) if axis is None else _to_rows(x, axis, op["groups"].shape[1])
+        return packing.pack(rows)
+
+    def unpack(data: Array, axis: int | None, value: Value) -> Array:
+        rows = packing.unpack(data, value.dtype)[:, : value.size // len(data)]
+        return rows.reshape(value.shape) if axis is None else _from_rows(rows, axis, value)
+
+    def packed(exchange: Exchange, operands: Sequence[Array]) -> list[Array]:
+        results = collective(exchange, list(map(pack, operands, operand_axes)))
+        return list(map(unpack, results, result_axes, op.results))
+
+    return packed
+
+
+RULES: dict[str, Rule] = {
+    "all_gather": functools.partial(_packing, _all_gather),
+    "all_reduce": functools.partial(_packing, _all_reduce),
+    "all_to_all": functools.partial(_packing, _all_to_all),
+    "collective_permute": functools.partial(_packing, _collective_permute),
+    "reduce_scatter": functools.partial(_packing, _reduce_scatter),
 }

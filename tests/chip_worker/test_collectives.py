@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from chip_worker import dtypes
 from chip_worker.hardware import parse_slice
 from chip_worker.network import collectives, part
 from chip_worker.network.exchange import Exchange
@@ -194,6 +195,30 @@ def test_collective_permute(torus):
             "collective_permute", inputs, inputs.shape[1:], source_target_pairs=pairs
         )
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.float4_e2m1fn])
+def test_types_of_under_a_byte_travel_packed(torus, dtype):
+    count, random = torus.pod.devices, np.random.default_rng(0)
+    groups = np.arange(count)[None]
+    inputs = random.integers(4, size=(count, 3, 3 * count)).astype(dtype)
+
+    def swapped(x):
+        return [
+            np.concatenate(each) for each in zip(*(np.split(y, count, 1) for y in x), strict=True)
+        ]
+
+    check(torus, "all_gather", inputs, groups, lambda x: [np.hstack(x)] * count, axes=(1,))
+    check(torus, "all_to_all", inputs, groups, swapped, split_dimension=1, concat_dimension=0)
+    largest = {"combiner": "maximum"}
+    check(torus, "all_reduce", inputs, groups, lambda x: [x.max(0)] * count, **largest)
+    pieces = functools.partial(np.split, indices_or_sections=count, axis=1)
+    check(torus, "reduce_scatter", inputs, groups, lambda x: pieces(x.max(0)), axes=(1,), **largest)
+    before, pairs = torus.link_bytes(), np.array([[0, count - 1]])
+    moved = torus.run("collective_permute", inputs, inputs.shape[1:], source_target_pairs=pairs)
+    assert moved[-1].tolist() == inputs[0].tolist()
+    packed = -(-inputs[0].size * dtypes.bits(inputs.dtype) // 8)
+    assert set((torus.link_bytes() - before).values()) == {packed}
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3,)])

@@ -12,11 +12,14 @@ import numpy as np
 
 from chip_worker.dtypes import Array
 from chip_worker.hardware import CUT, Slice
-from chip_worker.network import collectives
+from chip_worker.network import collectives, packing
 from chip_worker.network.plan import KINDS, Axis, Phase, Plan, plan_collective
 from chip_worker.program import Op
 
 Flows = tuple[Array, Array, Array | float]  # Senders, receivers and bytes.
+
+# Beyond this, a table of every link would be the bulk of a report, and nobody could run the pod.
+MOST_CHIPS_WITH_LINKS = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Network:
         self.devices = devices
         self._between_slices = 2 * (1 + len(pod.topology))  # The first such port.
         self.between_slices = 1 + len(pod.topology)  # That axis, in `Transfer.axes`.
+        # Only a table of links tells them apart, and a port for each would be most of the memory.
+        self._slice_ports = pod.num_slices if pod.chips <= MOST_CHIPS_WITH_LINKS else 1
         self._positions = np.array(pod.device_position(np.arange(pod.devices)))
         self._transfers: dict[object, Transfer] = {}
         self._units: dict[object, Load] = {}
@@ -52,9 +57,10 @@ class Network:
                 self._slowness[chip, self._port(chip, neighbour)] = factor
 
     def nothing(self) -> Array:
-        return np.zeros((self.pod.chips, self._between_slices + self.pod.num_slices))
+        return np.zeros((self.pod.chips, self._between_slices + self._slice_ports))
 
     def transfer(self, op: Op) -> Transfer:
+        op = packing.on_the_links(op)
         table = op["source_target_pairs" if op.name == "collective_permute" else "groups"]
         sizes = [sum(x.size for x in values) for values in (op.operands, op.results)]
         key = op.name, table.shape, table.tobytes(), *sizes, op.operands[0].dtype, len(op.operands)
@@ -85,7 +91,7 @@ class Network:
         here, there = self.pod.chip_position(chip), self.pod.chip_position(neighbour)
         axis = next(axis for axis in range(len(here)) if here[axis] != there[axis])
         if axis == len(self.pod.topology):
-            return self._between_slices + there[axis]
+            return self._between_slices + there[axis] % self._slice_ports
         return 2 * axis + 2 + (not self.pod.goes_forward(axis, here[axis], there[axis]))
 
     def _stages(self, op: Op, groups: Array) -> list[Load]:
@@ -159,7 +165,8 @@ class Network:
                     hops[moving] += 1
                     goes_on = arrived != goal
                     moving, at, goal, step = (x[goes_on] for x in (moving, arrived, goal, step))
-            count(chips[leaves], self._between_slices + there[-1, leaves], sizes[leaves])
+            ports = self._between_slices + there[-1, leaves] % self._slice_ports
+            count(chips[leaves], ports, sizes[leaves])
             most_hops = max(most_hops, int(hops.max(initial=0)))
         return Load(sent, most_hops)
 

@@ -48,7 +48,7 @@ def _batches(ops: list[Op]) -> Iterator[list[Op]]:
     batch: list[Op] = []
     filled = 0
     for op in ops:
-        size = max(op.operands[0].host_bytes, op.result.host_bytes)
+        size = collectives.payload_bytes(op)
         if size > COMBINED_BYTES // 2:
             continue
         if filled + size > COMBINED_BYTES:
