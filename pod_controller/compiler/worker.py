@@ -3,6 +3,7 @@
 Requests come on stdin and replies leave on stdout, each after its length.
 """
 
+import gc
 import os
 import sys
 
@@ -24,6 +25,9 @@ def _answer(request: CompileRequest) -> CompileReply:
 def main() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # So that a stray print corrupts nothing.
+    # Passes make millions of small objects and few cycles, and JAX's own objects never go.
+    gc.freeze()
+    gc.set_threshold(100_000)
     while header := sys.stdin.buffer.read(LENGTH.size):
         request = CompileRequest.FromString(sys.stdin.buffer.read(*LENGTH.unpack(header)))
         data = _answer(request).SerializeToString()

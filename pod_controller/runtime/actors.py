@@ -6,8 +6,10 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
+from ray._private.node import Node
 
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
@@ -16,6 +18,10 @@ from pod_proto import channels
 
 _SMALLEST_OBJECT_STORE = 75 << 20  # Tensors travel over gRPC, so the store stays empty.
 _START_SECONDS_PER_CHIP = 60
+
+# These start the autoscaler, the dashboard and the relay of logs. A pod has no use for them, they
+# would take a third of a small one's start, and `ray.init` has no switch for them.
+_UNUSED_HELPERS = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,18 +35,19 @@ class Site:
 
 def start_local_ray(pod: Slice, folder: Path) -> list[Site]:
     """Call it on the main thread: Ray's processes die with the thread that made them."""
-    ray.init(
-        address="local",
-        include_dashboard=False,
-        num_cpus=0,
-        num_gpus=0,
-        # Ray looks for real TPUs, and asks the cloud about them, unless it is told of none.
-        resources={"chip": pod.chips, "TPU": 0},
-        object_store_memory=_SMALLEST_OBJECT_STORE,
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-        _temp_dir=str(folder / "ray"),
-    )
+    with mock.patch.multiple(Node, **dict.fromkeys(_UNUSED_HELPERS, mock.DEFAULT)):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            num_cpus=0,
+            num_gpus=0,
+            # Ray looks for real TPUs, and asks the cloud about them, unless it is told of none.
+            resources={"chip": pod.chips, "TPU": 0},
+            object_store_memory=_SMALLEST_OBJECT_STORE,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(folder / "ray"),
+        )
     return [Site({"resources": {"chip": 1}})] * pod.chips
 
 

@@ -136,6 +136,13 @@ def test_a_pod_listens_on_loopback_only(pod):
     assert all(map(LOOPBACK.fullmatch, addresses)), addresses
 
 
+def test_ray_starts_no_helper_that_a_pod_has_no_use_for(pod):
+    family = psutil.Process(pod._controller.process.pid).children(recursive=True)
+    words = [word for process in family if is_alive(process) for word in process.cmdline()[:3]]
+    assert any("raylet" in word for word in words)
+    assert [word for word in words if word.endswith(("monitor.py", "dashboard.py"))] == []
+
+
 def test_two_pods_at_once(pod, small_pod):
     assert pod.address != small_pod.address
     for each, kind in ((pod, "TPU v5 lite"), (small_pod, "TPU v3")):
