@@ -39,10 +39,11 @@ def rank(
     compiled: Sequence[Compiled], programs: Sequence[Row], others: Sequence[Finding], pod: Slice
 ) -> list[Row]:
     """What does not fit comes first. The rest go by their share of the time or of the HBM."""
-    total = sum(each["seconds"] * each["executions"] for each in programs) or 1
+    total = sum(each["seconds"] * max(each["executions"], 1) for each in programs) or 1
     found = [(finding, 1) for finding in (*others, *_recompilations(compiled))]
     for each, program in zip(compiled, programs, strict=True):
-        found += [(x, program["executions"]) for x in (*each.findings, *_exposure(program))]
+        executions = max(program["executions"], 1)  # It may only have been compiled.
+        found += [(x, executions) for x in (*each.findings, *_exposure(program))]
     rows: dict[str, Row] = {}
     for finding, executions in found:
         time, memory = finding.seconds * executions / total, finding.bytes / pod.chip.hbm_bytes

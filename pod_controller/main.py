@@ -31,7 +31,10 @@ from pod_proto.settings import Settings
 
 _JOIN_SECONDS = 20
 
-_ZEROS = "an estimate computes nothing, so every value that the script reads back is zero"
+_ZEROS = (
+    "what derives from large arrays is unknown in an estimate. The script reads it as zero, which "
+    "is then assumed in any loop or branch of its own"
+)
 
 
 class Controller:

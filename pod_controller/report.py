@@ -13,6 +13,8 @@ from chip_worker.hbm import Hbm, Resident
 from pod_controller import findings
 from pod_controller.compiler.cost import mxu
 from pod_controller.runtime import shards
+from pod_controller.runtime.small_values import SmallValues
+from pod_proto import marks
 from pod_proto.compiler_pb2 import Compiled, Finding, Part
 from pod_proto.trace_pb2 import Trace
 
@@ -23,11 +25,13 @@ class ProgramRecord:
         self.compiled.CopyFrom(compiled)
         self.compiled.ClearField("program")
         self._executions = 0
-        self._needed_bytes = 0
+        self._needed_bytes = compiled.memory.peak_bytes
         self._observed = 0  # Executions whose chips have said what they did,
         # and how often each part ran in all of those, under each state of the links.
-        self._counts: collections.Counter[tuple[Faults, int]] = collections.Counter()
-        self.latest: dict[tuple[Faults, int], int] = {}  # The same, of the last one.
+        self._counts: dict[tuple[Faults, int], float] = collections.defaultdict(float)
+        self.latest: dict[tuple[Faults, int], float] = {}  # The same, of the last one.
+        self._assumptions = dict.fromkeys(compiled.assumptions)
+        self._expected: list[shards.Outcome] = []
         self._timings: dict[Faults, Sequence[Part]] = {}
         self._awaited: dict[Faults, asyncio.Future[None]] = {}
 
@@ -41,8 +45,12 @@ class ProgramRecord:
 
         self._awaited[faults] = asyncio.create_task(receive())
 
+    def expect(self, outcome: shards.Outcome) -> None:
+        self._expected = [outcome]  # Earlier ones end before it.
+
     async def settle(self) -> None:
-        """Waits until the cost of every fault is known."""
+        """Waits until the cost of every fault is known, and what an estimate made of each call."""
+        await shards.first_failure(self._expected)
         if pending := [each for each in self._awaited.values() if not each.done()]:
             await asyncio.wait(pending)
 
@@ -62,13 +70,17 @@ class ProgramRecord:
     def note_execution(self) -> None:
         self._executions += 1
 
-    def note_what_ran(self, faults: Faults, devices: Sequence[Mapping[int, int]]) -> None:
+    def note_assumption(self, text: str) -> None:
+        self._assumptions[text] = None
+
+    def note_what_ran(self, faults: Faults, devices: Sequence[Mapping[int, float]]) -> None:
         """The device that had the most to do sets the time."""
         parts = self.compiled.parts
         slowest = max(devices, key=lambda ran: sum(parts[at].seconds * ran[at] for at in ran))
         self._observed += 1
         self.latest = {(faults, at): count for at, count in {0: 1, **slowest}.items() if count}
-        self._counts.update(self.latest)
+        for key, count in self.latest.items():
+            self._counts[key] += count
 
     def to_dict(self, limit: int) -> dict[str, Any]:
         compiled, memory = self.compiled, self.compiled.memory
@@ -84,7 +96,11 @@ class ProgramRecord:
         for part, count in weighted:
             for link in part.links:
                 links[link.chip, link.neighbour] += link.bytes * count
-        seconds = total("seconds")
+        seconds, assumptions = total("seconds"), list(self._assumptions)
+        if not self._observed:
+            assumptions += dict.fromkeys(
+                x.assumption for x in compiled.parts[1:] if x.assumed_count
+            )
         return {
             "name": compiled.name,
             "executions": self._executions,
@@ -105,7 +121,7 @@ class ProgramRecord:
                 {"chip": chip, "neighbour": neighbour, "bytes": round(size)}
                 for (chip, neighbour), size in sorted(links.items())
             ],
-            "assumptions": [] if self._observed else list(compiled.assumptions),
+            "assumptions": assumptions,
         }
 
     def to_trace(self) -> Trace.Program:
@@ -147,18 +163,31 @@ class Recorder:
         self._pod = pod
         self._records: dict[bytes, ProgramRecord] = {}
         self._overflows: dict[str, Finding] = {}
+        self._foreseen: dict[str, Finding] = {}  # The same, as far as compiling shows them.
         self._lone_arrays: dict[int, Finding] = {}  # By buffer.
 
     def record(self, fingerprint: bytes, compiled: Compiled) -> ProgramRecord:
+        if compiled.name == f"jit_{marks.PROBE}":
+            return ProgramRecord(compiled)  # Which no report has.
         if fingerprint not in self._records:
             self._records[fingerprint] = ProgramRecord(compiled)
         return self._records[fingerprint]
 
+    def note_compilation(self, executable: shards.Executable) -> ProgramRecord:
+        """A script that only compiles is asking whether the program fits beside nothing else."""
+        compiled = executable.compiled
+        if compiled.memory.peak_bytes > self._pod.chip.hbm_bytes:
+            hbm = Hbm(executable.devices[0], self._pod.chip.hbm_bytes)
+            for port in compiled.parameters:
+                value = encoding.decode_type(port.shard)
+                hbm.allocate(shards.resident(value, port.memory_kind, port.name))
+            purpose, growth = executable.purpose, compiled.memory.peak_bytes - hbm.used
+            if error := hbm.overflow(growth, purpose, executable.temporaries):
+                self._foreseen[purpose] = _overflow(error.message, executable.temporaries)
+        return self.record(executable.fingerprint, compiled)
+
     def note_overflow(self, purpose: str, message: str, arrays: Sequence[Resident]) -> None:
-        source = next((array.source for array in arrays if ":" in array.source), "")
-        self._overflows.setdefault(
-            purpose, Finding(code="hbm-overflow", message=message, source=source)
-        )
+        self._overflows.setdefault(purpose, _overflow(message, arrays))
 
     def note_array(self, array: Sequence[shards.Shard]) -> None:
         """It came from the host. What seemed an array of its own may turn out to be a shard."""
@@ -182,23 +211,32 @@ class Recorder:
     def to_dict(self) -> dict[str, Any]:
         records = list(self._records.values())
         programs = [record.to_dict(self._pod.chip.hbm_bytes) for record in records]
-        others = [*self._overflows.values(), *self._lone_arrays.values()]
+        foreseen = [x for purpose, x in self._foreseen.items() if purpose not in self._overflows]
+        others = [*self._overflows.values(), *foreseen, *self._lone_arrays.values()]
         ranked = findings.rank([x.compiled for x in records], programs, others, self._pod)
-        programs.sort(key=lambda program: -program["seconds"] * max(program["executions"], 1))
+        programs.sort(key=lambda x: (-x["seconds"] * max(x["executions"], 1), -x["executions"]))
         return {"slice": self._pod.to_dict(), "programs": programs, "findings": ranked}
+
+
+def _overflow(message: str, arrays: Sequence[Resident]) -> Finding:
+    source = next((array.source for array in arrays if ":" in array.source), "")
+    return Finding(code="hbm-overflow", message=message, source=source)
 
 
 def alone(executable: shards.Executable, pod: Slice) -> Recorder:
     """The account of one execution, on devices that hold nothing but its arguments."""
     compiled, recorder = executable.compiled, Recorder(pod)
-    hbm = Hbm(executable.devices[0], pod.chip.hbm_bytes)
-    for port in compiled.parameters:
-        value = encoding.decode_type(port.shard)
-        hbm.allocate(shards.resident(value, port.memory_kind, port.name))
-    record = recorder.record(executable.fingerprint, compiled)
-    record.note_need(compiled.memory.peak_bytes)
+    record = recorder.note_compilation(executable)
     record.note_execution()
-    purpose, growth = f"the program {compiled.name}", compiled.memory.peak_bytes - hbm.used
-    if error := hbm.overflow(growth, purpose, executable.temporaries):
-        recorder.note_overflow(purpose, error.message, executable.temporaries)
+    if len(compiled.parts) > 1:
+        given = executable.request.arguments
+        arguments = {
+            at: (encoding.decode_tensor(given[port.name]),)
+            for at, port in enumerate(compiled.parameters)
+            if port.name in given and given[port.name].type == port.shard
+        }
+        tally = SmallValues(compiled).tally(arguments)
+        record.note_what_ran((), [tally.counts])
+        for assumption in tally.assumptions:
+            record.note_assumption(assumption)
     return recorder

@@ -76,7 +76,7 @@ def _register(find_client: Callable[[], Client]) -> None:
         client = find_client()
         client.memory(0)  # It fails at once on a wrong token, where JAX would keep retrying.
         _callbacks[client].append(callbacks := Callbacks(client))
-        _jax_patches.install(client, callbacks.start)
+        _jax_patches.install(client, callbacks.adopt)
         options = backend.ifrt_proxy.ClientConnectionOptions()
         options.connection_timeout_in_seconds = _CONNECT_SECONDS
         options.initialization_data = {

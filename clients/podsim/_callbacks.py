@@ -6,6 +6,7 @@ import queue
 import secrets
 import sys
 import threading
+import weakref
 
 import grpc
 import jax
@@ -18,14 +19,26 @@ from podsim._client import Client
 from podsim._errors import PodsimError
 
 
+class _Lease:
+    """It lives for as long as JAX has a program that calls a function."""
+
+
 class Callbacks:
     def __init__(self, client: Client) -> None:
         self.name = secrets.token_hex(16)  # It ties the stream to JAX's session.
         self._client = client
         self._answers: queue.SimpleQueue[Callback | None] = queue.SimpleQueue()
         self._listener: threading.Thread | None = None
+        self._functions: dict[int, _jax_patches.HostFunction] = {}
 
-    def start(self) -> None:
+    def adopt(self, number: int, function: _jax_patches.HostFunction) -> object:
+        """A run can outlive what this returns, so only the pod can say when to let go."""
+        self._start()
+        self._functions[number], lease = function, _Lease()
+        weakref.finalize(lease, self._answers.put, Callback(function=number, is_unused=True))
+        return lease
+
+    def _start(self) -> None:
         if not self._listener:
             self._listener = threading.Thread(target=self._listen, name="callbacks", daemon=True)
             self._listener.start()
@@ -42,12 +55,16 @@ class Callbacks:
         self._answers.put(None)
         self._listener.join()
         self._listener = None
+        self._functions.clear()
 
     def _listen(self) -> None:
         self._answers.put(Callback(client=self.name))
         answers = iter(self._answers.get, None)
         with contextlib.suppress(PodsimError):  # The pod has gone, which JAX reports itself.
             for call in self._client.stream(self._client.stub.ServeCallbacks, answers):
+                if call.is_unused:
+                    del self._functions[call.function]
+                    continue
                 # Devices' calls may wait for each other, as in Pallas's TPU interpreter.
                 threading.Thread(target=self._answer, args=(call,), daemon=True).start()
 
@@ -57,7 +74,7 @@ class Callbacks:
             arguments = [
                 np.frombuffer(x.data, x.type.dtype).reshape(x.type.shape) for x in call.arrays
             ]
-            for result in map(np.asarray, _jax_patches.host_functions[call.function](*arguments)):
+            for result in map(np.asarray, self._functions[call.function](*arguments)):
                 kind = {"dtype": result.dtype.name, "shape": result.shape}
                 answer.arrays.add(type=kind, data=result.tobytes())
         except BaseException as error:

@@ -4,17 +4,21 @@ import atexit
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax import api_util
 from jax.extend import mlir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from chip_worker.hardware import Slice, parse_slice
+from pod_proto import marks
 from pod_proto.compiler_pb2 import CompileRequest, MeshAxis
+from pod_proto.program_pb2 import ArrayType, Tensor
 from pod_proto.settings import Settings
-from podsim import _jax_patches
+from podsim import _jax_patches, _trees
 from podsim._client import Client
 from podsim._controller import Controller
 from podsim._report import Report
@@ -43,7 +47,23 @@ def estimate(
         PodsimError: The program cannot be compiled, for instance for an unsupported op.
     """
     pod = parse_slice(slice, num_slices, chip)
-    return client().estimate(request_on_mesh(function, arguments, pod))
+    request = request_on_mesh(function, arguments, pod)
+    for name, array in _small_arguments(function, arguments):
+        kind = ArrayType(dtype=array.dtype.name, shape=array.shape)
+        request.arguments[name].CopyFrom(Tensor(type=kind, data=array.tobytes()))
+    return client().estimate(request)
+
+
+def _small_arguments(
+    function: Callable[..., Any], arguments: Sequence[Any]
+) -> Iterator[tuple[str, Any]]:
+    """Those that may decide a loop or a branch, by the names that JAX gives them in the program."""
+    names = api_util.debug_info("jit", function, arguments, {}).arg_names
+    for name, leaf in zip(names or (), jax.tree.leaves(arguments), strict=False):
+        has_values = isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float)
+        if has_values and getattr(leaf, "nbytes", 0) <= marks.MOST_KNOWN_BYTES:
+            array = np.asarray(jax.random.key_data(leaf) if _trees.is_key(leaf) else leaf)
+            yield name, array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
 def request_on_mesh(

@@ -1,22 +1,26 @@
 """Every change that podsim makes to JAX, so that scripts written for a TPU run as they are."""
 
 import contextlib
+import contextvars
 import functools
+import itertools
 import os
-import weakref
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax._src import callback, config, dispatch, pjit
+from jax._src import callback, config, dispatch, pjit, shard_map
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
-from jax._src.lax import lax
-from jax.extend import backend
+from jax.extend import backend, source_info_util
+from jax.extend.mlir import ir
 from jaxlib import utils, xla_client
 
-from podsim import _plugin
+from pod_proto import marks
+from podsim import _closures, _plugin
 
 if TYPE_CHECKING:
     from podsim._client import Client
@@ -25,14 +29,21 @@ _FATAL = 3
 
 CALLBACK_TARGET = b"xla_ffi_python_cpu_callback"
 
-# Programs name these by index. None is dropped, since a run can outlive its jitted function.
-host_functions: list[Callable[..., Sequence[Any]]] = []
+HostFunction = Callable[..., Sequence[Any]]
 
-_TABLE_BYTES = 1 << 20
-_tables: dict[int, Any] = {}  # By the id of the JAX array that was made of each.
+# Takes a function and the number that a program calls it by. It returns something that JAX keeps
+# for as long as it may compile or launch that program.
+Adopt = Callable[[int, HostFunction], object]
+
+_host_function_numbers = itertools.count()
+_is_for_tpu = contextvars.ContextVar("is_for_tpu", default=False)  # Of the module being lowered.
+
+_JAX_FOLDER = Path(jax.__file__).parent
 
 _embed_as_read = mlir.get_constant_handler(ArrayImpl)
 _originals: dict[tuple[Any, str], Any] = {}
+
+source_info_util.register_exclusion(__file__)  # Or a patch could pass for the user's line.
 
 
 def skip_distributed_start() -> None:
@@ -44,13 +55,14 @@ def skip_distributed_start() -> None:
     _patch(jax.distributed, "initialize", initialize)
 
 
-def install(client: "Client", on_callback: Callable[[], None]) -> None:
+def install(client: "Client", adopt: Adopt) -> None:
     skip_distributed_start()
-    _patch(callback, "emit_python_callback", functools.partial(_as_custom_call, on_callback))
+    _patch(callback, "emit_python_callback", functools.partial(_as_custom_call, adopt))
     _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
     _patch(xla_client, "batched_device_put", _copying_host_arrays)
-    _patch(lax, "stage", _keeping_tables)
-    mlir.register_constant_handler(ArrayImpl, _embed)
+    _patch(mlir, "lower_jaxpr_to_module", _marking_eager_ops)
+    if os.environ.get(_plugin.ESTIMATING_VARIABLE):
+        mlir.register_constant_handler(ArrayImpl, _embed_in_estimate)
     _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
     _patch(pjit, "_get_fastpath_data", _unless_arguments_are_on_host)
     # The C++ path of an ahead-of-time executable is chosen before any argument is seen.
@@ -74,34 +86,44 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
 def lowering_callbacks() -> Iterator[None]:
     """For programs that are lowered while no pod may be attached."""
     before = callback.emit_python_callback
-    callback.emit_python_callback = _as_custom_call(lambda: None, before)
+    callback.emit_python_callback = _as_custom_call(lambda number, function: None, before)
     try:
         yield
     finally:
         callback.emit_python_callback = before
 
 
-def _as_custom_call(
-    on_callback: Callable[[], None], original: Callable[..., Any]
-) -> Callable[..., Any]:
+def _as_custom_call(adopt: Adopt, original: Callable[..., Any]) -> Callable[..., Any]:
     """The proxy client cannot answer a TPU's sends and receives. On the CPU a callback is one call
     that names its function by an index, which a chip can pass back to `_callbacks`.
     """
 
     def emit(context: Any, *arguments: Any, **options: Any) -> Any:
         module = context.module_context
-        if tuple(module.platforms) == ("tpu",) and not options.get("partitioned"):
-            on_callback()
-            cpu = backend.get_backend("cpu")
-            module = module.replace(platforms=("cpu",), backend=cpu, host_callbacks=host_functions)
-        first = len(host_functions)
-        emitted = original(context.replace(module_context=module), *arguments, **options)
-        # They are called on another thread, which lacks this one's settings.
-        with_types = functools.partial(_with_x64, bool(config.enable_x64.value))
-        host_functions[first:] = map(with_types, host_functions[first:])
+        if tuple(module.platforms) != ("tpu",) or options.get("partitioned"):
+            return original(context, *arguments, **options)
+        slot, cpu = _Slot(next(_host_function_numbers)), backend.get_backend("cpu")
+        as_cpu = module.replace(platforms=("cpu",), backend=cpu, host_callbacks=slot)
+        emitted = original(context.replace(module_context=as_cpu), *arguments, **options)
+        # It is called on another thread, which lacks this one's settings.
+        function = _with_x64(bool(config.enable_x64.value), slot.function)
+        module.add_keepalive(adopt(slot.number, function))
         return emitted
 
     return emit
+
+
+class _Slot:
+    """Stands for a module's list of callbacks. JAX appends one, and takes its index from `len`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def append(self, function: HostFunction) -> None:
+        self.function = function
+
+    def __len__(self) -> int:
+        return self.number + 1
 
 
 def _with_x64(is_on: bool, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -181,25 +203,33 @@ def _copying_host_arrays(original: Callable[..., Any]) -> Callable[..., Any]:
     return put
 
 
-def _keeping_tables(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`stage` is what `jnp.array` and `jnp.asarray` call when they convert nothing."""
-
-    def stage(x: Any) -> Any:
-        array = original(x)
-        is_new = isinstance(x, int | np.generic | np.ndarray) and type(array) is ArrayImpl
-        if is_new and array.dtype.kind in "biu" and array.nbytes <= _TABLE_BYTES:
-            _tables[id(array)] = np.array(x).astype(array.dtype)
-            weakref.finalize(array, _tables.pop, id(array))
-        return array
-
-    return stage
+def _embed_in_estimate(val: Any, aval: Any) -> Any:
+    is_unknown = _is_for_tpu.get() and _platform(val) == "tpu" and not _closures.is_known(val)
+    return _closures.unknown_constant(val) if is_unknown else _embed_as_read(val, aval)
 
 
-def _embed(val: Any, aval: Any) -> Any:
-    """JAX reads back the arrays that a function closes over, and an estimate answers zeros. Those
-    that can change the cost (flags and masks) are embedded as they were sent instead.
-    """
-    return mlir.ir_constant(_tables[id(val)]) if id(val) in _tables else _embed_as_read(val, aval)
+def _marking_eager_ops(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A name cannot tell them: users call their functions `gradient` and `scan` too."""
+
+    def lower(name: str, jaxpr: Any, *rest: Any, **options: Any) -> Any:
+        earlier = _is_for_tpu.set(tuple(options["platforms"]) == ("tpu",))
+        try:
+            lowered = original(name, jaxpr, *rest, **options)
+        finally:
+            _is_for_tpu.reset(earlier)
+        file = jaxpr.jaxpr.debug_info.func_filename
+        if (file and Path(file).is_relative_to(_JAX_FOLDER)) or _is_in_eager_shard_map():
+            mark = ir.BoolAttr.get(True, lowered.module.context)
+            lowered.module.operation.attributes[marks.EAGER] = mark
+        return lowered
+
+    return lower
+
+
+def _is_in_eager_shard_map() -> bool:
+    """That compiles each op of its body as a function with no source."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_filename == shard_map.__file__ for frame, _ in frames)
 
 
 def _own_copy(shard: Any) -> Any:

@@ -42,9 +42,10 @@ def _check_exists(target: str, is_module: bool) -> None:
         raise PodsimError(f"There is no module {target!r}. For a script's path, leave out -m.")
 
 
-def run(arguments: list[str], controller: Controller) -> int:
+def run(arguments: list[str], controller: Controller, *, is_estimate: bool) -> int:
     """Runs `python ARGUMENTS` and returns its exit status, as a shell would give it."""
     settings = {_plugin.SYNCHRONOUS_VARIABLE: "1"} if controller.max_steps else {}
+    settings[_plugin.ESTIMATING_VARIABLE] = "1" if is_estimate else ""
     settings[_folders.TOKEN_VARIABLE] = ""  # It would be some other pod's.
     script, telling = _start(arguments, controller.address, settings)
 

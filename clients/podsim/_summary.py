@@ -22,13 +22,17 @@ def summarize(report: "Report") -> str:
     name = pod.name if pod.num_slices == 1 else f"{pod.num_slices} x {pod.name}"
     total = sum(map(_total_seconds, report.programs))
     lines = [f"On a real {name}, this would take {format_time(total)} of modelled device time."]
-    notable = sum(_total_seconds(program) >= _LEAST_SHARE * total for program in report.programs)
+    # One that was only compiled is as notable as if it had run once.
+    weights = [program.seconds * max(program.executions, 1) for program in report.programs]
+    least = _LEAST_SHARE * sum(weights)
+    notable = sum(weight >= least for weight in weights)
     largest = report.programs[: min(max(notable, 1), _SHOWN)]
     too_large = [x for x in report.programs if not x.fits and x not in largest][:_SHOWN]
     for program in largest + too_large:
         lines += ["", *_describe(program)]
-    if others := len(report.programs) - len(largest + too_large):
-        lines += ["", f"{others} smaller program{'s' * (others > 1)} not shown."]
+    if others := [program for program in report.programs if program not in largest + too_large]:
+        lines += ["", f"{len(others)} smaller program{'s' * (len(others) > 1)} not shown."]
+        lines += _notes([assumption for program in others for assumption in program.assumptions])
     overflows = [each for each in report.findings if each.code == "hbm-overflow"]
     # What follows one overflow mostly repeats it.
     for finding in (overflows[:2] + report.findings[len(overflows) :])[:_SHOWN]:
@@ -96,5 +100,12 @@ def _describe(program: "Program") -> Iterator[str]:
             + f", most at {dearest.source}"
             * bool(dearest.source)
         )
-    for assumption in program.assumptions[:_SHOWN]:
+    yield from _notes(program.assumptions)
+
+
+def _notes(assumptions: list[str]) -> Iterator[str]:
+    distinct = list(dict.fromkeys(assumptions))
+    for assumption in distinct[:_SHOWN]:
         yield f"  note     {assumption}"
+    if hidden := len(distinct[_SHOWN:]):
+        yield f"           and {hidden} more assumptions, which the report lists"

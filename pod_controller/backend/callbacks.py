@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+import weakref
 from collections.abc import AsyncIterator
 
 from chip_worker.errors import Code, PodError
+from pod_controller.runtime.shards import Executable
 from pod_proto.program_pb2 import Callback
 
 
@@ -14,6 +16,21 @@ class Callbacks:
         self._waiting: dict[int, asyncio.Future[Callback]] = {}
         self._ids = itertools.count(1)
         self._is_closed = False
+        self._callers = weakref.WeakSet[Executable]()
+        self._unused: set[int] = set()  # By the client.
+
+    def note_caller(self, executable: Executable) -> None:
+        """It lives until it has been unloaded and its last run has ended."""
+        if executable.compiled.host_functions:
+            self._callers.add(executable)
+            loop = asyncio.get_running_loop()
+            weakref.finalize(executable, loop.call_soon_threadsafe, self._let_go).atexit = False
+
+    def _let_go(self) -> None:
+        called = {number for each in self._callers for number in each.compiled.host_functions}
+        for number in self._unused - called:
+            self._calls.put_nowait(Callback(function=number, is_unused=True))
+        self._unused &= called
 
     async def call(self, call: Callback) -> Callback:
         if not self._is_closed:
@@ -29,7 +46,10 @@ class Callbacks:
         async def listen() -> None:
             try:
                 async for answer in answers:
-                    if waiting := self._waiting.pop(answer.id, None):
+                    if answer.is_unused:
+                        self._unused.add(answer.function)
+                        self._let_go()
+                    elif waiting := self._waiting.pop(answer.id, None):
                         waiting.set_result(answer)
             finally:
                 self.close()

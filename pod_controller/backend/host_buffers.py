@@ -13,7 +13,7 @@ from chip_worker import dtypes
 from chip_worker.errors import Code, PodError
 from chip_worker.program import Value
 from pod_controller.runtime.engine import Engine
-from pod_proto import channels, ifrt_pb2
+from pod_proto import channels, ifrt_pb2, marks
 
 _DEADLINE_SECONDS = 600
 
@@ -28,7 +28,8 @@ class HostBuffers:
 
     async def store(self, handle: int, size: int, pieces: AsyncIterator[ifrt_pb2.Bytes]) -> None:
         # A call that fails ends the client's whole session, so a refusal is stored instead.
-        fits = self._keeps_data and self._ram.has_room(size)
+        is_wanted = self._keeps_data or size <= marks.MOST_KNOWN_BYTES
+        fits = is_wanted and self._ram.has_room(size)
         data, filled = np.empty(size if fits else 0, np.uint8), 0
         async for piece in pieces:
             if fits:
@@ -36,7 +37,7 @@ class HostBuffers:
                 data.data[filled : filled + len(content)] = content
                 filled += len(content)
         if not (arrival := self._incoming[handle]).done():
-            is_refused = self._keeps_data and not fits
+            is_refused = is_wanted and not fits
             arrival.set_result(
                 self._ram.refusal(size, "an array being sent") if is_refused else data
             )
@@ -51,7 +52,7 @@ class HostBuffers:
             self._incoming.pop(handle, None)
         if isinstance(data, PodError):
             raise data.copy()
-        if value.size == 0 or not self._keeps_data:
+        if data.size == 0:  # Or it is large, and an estimate will not look at it.
             return np.broadcast_to(np.zeros((), value.dtype), value.shape)
         return np.ndarray(value.shape, value.dtype, data, strides=tuple(strides) or None)
 

@@ -160,7 +160,7 @@ class Session:
                 ):
                     value = messages.read_value(piece.element_type, piece.shape)
                     holders = [devices[index] for index in indices.values]
-                    copies = self._runtime.put(holders, value, memory_kind, content)
+                    copies = self._runtime.put(holders, value, memory_kind, content, len(data))
                     made.update(zip(indices.values, copies, strict=True))
             except PodError:
                 for shard in made.values():
@@ -245,6 +245,8 @@ class Session:
         if has_matmul and not executable.compiled.is_eager:
             self._runtime.compiler.recompilations += executable.compiled.name in self._names
             self._names.add(executable.compiled.name)
+        self._runtime.recorder.note_compilation(executable)
+        self.callbacks.note_caller(executable)
         handle = next(self._handles)
         self._executables[handle] = executable
         return messages.describe_executable(executable, handle)

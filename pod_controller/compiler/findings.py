@@ -48,7 +48,7 @@ def _padding(compiled: Compiled, pod: Slice) -> Iterator[Finding]:
     arrays = [(x.type, x.bytes, x.unpadded_bytes, x.source) for x in compiled.memory.largest]
     for port in (*compiled.parameters, *compiled.results):
         value = encoding.decode_type(port.shard)
-        arrays.append((str(value), _size(port), value.host_bytes, port.source))
+        arrays.append((str(value), _size(port), value.packed_bytes, port.source))
     for kind, (_, size, own, source) in {each[0]: each for each in arrays}.items():
         if size >= _MOST_PADDING * own and size - own >= large_bytes(pod) / 8:
             yield Finding(

@@ -44,35 +44,52 @@ class _Peak:
     arrays: Callable[[], Iterator[Held]] = lambda: iter(())
 
 
-def _hbm(placement: Placement) -> _Memory:
+def _hbm(block: Block, placement: Placement) -> _Memory:
+    """Constants neither come nor go, so `_constants` counts them instead."""
+    constants = (op.result for op in block.walk() if places.is_stored_constant(op))
+    uncounted = placement.host.union(placement.on_chip, constants)
+
     def size(value: Value) -> int:
-        is_elsewhere = value in placement.host or value in placement.on_chip
-        return 0 if is_elsewhere else hbm.footprint(value.dtype, value.shape)
+        return 0 if value in uncounted else hbm.footprint(value.dtype, value.shape)
 
     return _Memory(size, is_hbm=True)
 
 
 def hbm_growth(block: Block) -> int:
-    return _peak(block, (), _hbm(Placement())).growth
+    return _peak(block, (), _hbm(block, Placement())).growth
+
+
+def _constants(main: Block) -> list[Held]:
+    """Each once, though several loops and branches may have their own op for it."""
+    found: dict[object, Held] = {}
+    for op in filter(places.is_stored_constant, main.walk()):
+        value = op.result
+        content = op["array"] if op.name == "unknown" else hash(op["value"].tobytes())
+        held = hbm.footprint(value.dtype, value.shape), value, op.source or "a constant"
+        found.setdefault((str(value), content), held)
+    return list(found.values())
 
 
 def plan_memory(main: Block, placement: Placement) -> tuple[MemoryPlan, dict[Op, int]]:
     """Also returns the level of HBM during each op."""
-    device = _hbm(placement)
+    device, constants = _hbm(main, placement), _constants(main)
     donated = [value for value in main.parameters if value not in placement.borrowed]
     arguments, outputs = (sum(map(device.size, x)) for x in (main.parameters, main.results))
     aliased = _matching_bytes(donated, main.results, device)
     peak = _peak(main, donated, device)
-    largest = heapq.nlargest(_LISTED_ARRAYS, peak.arrays(), key=lambda each: each[0])
+    largest = heapq.nlargest(_LISTED_ARRAYS, [*peak.arrays(), *constants], key=lambda x: x[0])
+    constant_bytes = sum(size for size, _, _ in constants)
+    for op in main.ops:
+        device.levels[op] += constant_bytes
     plan = MemoryPlan(
         argument_bytes=arguments,
         output_bytes=outputs,
         aliased_bytes=aliased,
-        peak_bytes=arguments + max(peak.growth, outputs - aliased),
+        peak_bytes=arguments + constant_bytes + max(peak.growth, outputs - aliased),
         host_bytes=_peak(main, (), _Memory(lambda value: value.host_bytes, is_hbm=False)).growth,
         vmem_bytes=max((op.get("vmem_bytes", 0) for op in main.walk()), default=0),
         largest=[
-            MemoryPlan.Array(type=str(x), bytes=size, unpadded_bytes=x.host_bytes, source=source)
+            MemoryPlan.Array(type=str(x), bytes=size, unpadded_bytes=x.packed_bytes, source=source)
             for size, x, source in largest
             if size
         ],
@@ -82,6 +99,8 @@ def plan_memory(main: Block, placement: Placement) -> tuple[MemoryPlan, dict[Op,
 
 def _matching_bytes(old: Collection[Value], new: Collection[Value], memory: _Memory) -> int:
     """How much of `new` can take the place of something in `old`."""
+    if not old:  # As for most ops.
+        return 0
     sizes = [collections.Counter(map(memory.size, values)) for values in (old, new)]
     return sum((sizes[0] & sizes[1]).elements())
 

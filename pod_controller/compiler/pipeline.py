@@ -32,7 +32,7 @@ from pod_controller.compiler.frontend import (
 )
 from pod_controller.compiler.passes import graph, masks
 from pod_controller.compiler.placement import Placement
-from pod_proto import compiler_pb2
+from pod_proto import compiler_pb2, marks
 from pod_proto.compiler_pb2 import Port
 
 
@@ -63,8 +63,8 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
         compiler_pb2.Compiled(
             program=encoding.encode(plan.main),
             memory=plan.memory,
+            host_functions=[op["function"] for op in plan.main.walk() if op.name == "callback"],
             parts=schedule.to_proto(plan.levels),
-            assumptions=dict.fromkeys(schedule.assumptions),
         )
     )
     compiled.findings.extend(findings.examine(compiled, imported, schedule, pod))
@@ -108,6 +108,7 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
             main, "res_attrs", main.type.results, block.results, parts.result_shardings
         )
         name = whole.operation.attributes["sym_name"].value
+        is_eager = marks.EAGER in whole.operation.attributes
         for at, (port, argument) in enumerate(zip(inputs, main.arguments, strict=True)):
             port.name = sources.argument_name(argument.location) or f"argument {at}"
         uneven = list(findings.uneven_constraints(whole, artifact, inputs + outputs))
@@ -119,12 +120,14 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
     for port, value in zip(inputs + outputs, block.parameters + block.results, strict=True):
         port.source = made.get(value) or read.get(value) or name
     compiled = compiler_pb2.Compiled(
-        name=name, parameters=inputs, results=outputs, devices=devices, layout=layout
+        name=name,
+        parameters=inputs,
+        results=outputs,
+        devices=devices,
+        layout=layout,
+        findings=uneven,
+        is_eager=is_eager,
     )
-    compiled.findings.extend(uneven)
-    # JAX compiles each eager op as a program that is named after it.
-    function = name.removeprefix("jit_").lstrip("_")
-    compiled.is_eager = any(hasattr(module, function) for module in (jax.numpy, jax.lax, jax.nn))
     return compiled, block
 
 
@@ -164,9 +167,9 @@ def plan_program(imported: Block, ports: compiler_pb2.Compiled, network: Network
 
 
 def _with_own_results(main: Block, borrowed: frozenset[Value]) -> Block:
-    """Copies each result that would share its memory with an argument or another result."""
+    """Copies each result that would share its memory with an argument, a constant or a result."""
     buffer_of = places.buffers(main)
-    taken: set[Value | None] = set(borrowed)
+    taken: set[Value | None] = {*borrowed, *places.constants(main)}
     ops, results = list(main.ops), []
     for value in main.results:
         if buffer_of[value] in taken:

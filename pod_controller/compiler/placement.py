@@ -21,7 +21,7 @@ _READING_HBM = ("callback", "case", "dynamic_update_slice", "mosaic", "while")
 class Placement:
     host: frozenset[Value] = frozenset()
     on_chip: frozenset[Value] = frozenset()  # In VMEM or CMEM from one kernel to the next.
-    cached: frozenset[Value] = frozenset()  # Parameters in HBM with a copy on the chip.
+    cached: frozenset[Value] = frozenset()  # Parameters and constants with a copy on the chip.
     borrowed: frozenset[Value] = frozenset()  # Arguments that were not donated.
 
 
@@ -33,6 +33,18 @@ def is_transfer(op: Op, placement: Placement) -> bool:
 
 def is_invariant(op: Op, at: int) -> bool:
     return op.name == "while" and op.regions[1].results[at] is op.regions[1].parameters[at]
+
+
+def is_stored_constant(op: Op) -> bool:
+    """An array that is part of the program, and lies in HBM for as long as that runs.
+
+    A scalar is part of an instruction instead. An estimate lacks the values of an `unknown` one.
+    """
+    return op.name in ("constant", "unknown") and op.result.size > 1
+
+
+def constants(block: Block) -> tuple[Value, ...]:
+    return tuple(op.result for op in block.ops if is_stored_constant(op))
 
 
 def buffers(block: Block) -> dict[Value, Value | None]:
@@ -115,11 +127,11 @@ def keep_on_chip(main: Block, placement: Placement, chip: Chip) -> Placement:
                 body, (held, size) = op.regions[1], _accumulators(op, placement, room // 4)
                 on_chip.update(held)
                 unchanging = [x for at, x in enumerate(body.parameters) if is_invariant(op, at)]
-                fill(body, unchanging, room - size)
+                fill(body, (*unchanging, *constants(body)), room - size)
             for branch in op.regions if op.name == "case" else ():
                 fill(branch, (), room)
 
-    fill(main, main.parameters, capacity)
+    fill(main, main.parameters + constants(main), capacity)
     return dataclasses.replace(placement, on_chip=frozenset(on_chip), cached=frozenset(cached))
 
 
@@ -144,7 +156,7 @@ def _accumulators(loop: Op, placement: Placement, room: int) -> tuple[set[Value]
 def _choose(
     block: Block, lasting: set[Value], is_main: bool, placement: Placement, capacity: int
 ) -> Iterator[Value]:
-    """The largest of the `lasting` parameters that an MXU reads, then the shortest-lived values."""
+    """The largest of the `lasting` values that an MXU reads, then the shortest-lived values."""
     buffer_of = buffers(block)
     spans: dict[Value | None, list[int]] = {}
     in_hbm = {buffer_of[value] for value in block.results} | {None, *placement.host}
@@ -153,7 +165,7 @@ def _choose(
         touched = [buffer_of[value] for value in op.operands + op.results]
         for buffer in touched:
             spans.setdefault(buffer, [at, at])[1] = at
-        if is_transfer(op, placement) or op.name in _READING_HBM:
+        if is_transfer(op, placement) or op.name in _READING_HBM or is_stored_constant(op):
             in_hbm.update(touched)
         if op.name == "matmul_fusion":
             for value, buffer, is_fed in zip(op.operands, touched, op["feeds_mxu"], strict=False):
@@ -171,7 +183,8 @@ def _choose(
         used[first : last + 1] += fits * size(value)
         return fits
 
-    candidates = [x for x in block.parameters if x in weights and x not in placement.host]
+    given = block.parameters + constants(block)
+    candidates = [x for x in given if x in weights and x not in placement.host]
     for value in sorted(candidates, key=size)[::-1]:
         if claim(value, 0, spans[value][1] if is_main else len(block.ops)):
             yield value

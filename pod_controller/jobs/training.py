@@ -156,9 +156,8 @@ class _Attempt:
         if found:
             self._step = self._saved = found[0].step
             state = [found[0].arrays[each.path] for each in self._spec.state]
-            job.status.step = max(
-                job.status.step, self._step
-            )  # A full disk may have left it behind.
+            # A full disk may have left the record behind.
+            job.status.step = max(job.status.step, self._step)
         for note in notes:
             job.note(f"{note} The job goes on from step {self._step}.")
         for placed, whole in zip(self._placed_state, state, strict=True):

@@ -2,14 +2,20 @@
 
 import asyncio
 import dataclasses
+import itertools
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
+from chip_worker import dtypes
 from chip_worker.dtypes import Array
-from chip_worker.errors import Code, PodError
+from chip_worker.errors import Code, PodError, used_at
 from chip_worker.hardware import Slice
+from chip_worker.program import Value
 from pod_controller.runtime import host
-from pod_controller.runtime.shards import Executable, Home, Outcome, Shard
+from pod_controller.runtime.shards import Executable, Home, Outcome, Shard, first_failure
+from pod_controller.runtime.small_values import SmallValues
+from pod_controller.runtime.small_values.values import copies_of
 from pod_proto import channels
 from pod_proto.chip_pb2 import ChipStatus
 from pod_proto.program_pb2 import Callback
@@ -29,21 +35,24 @@ class Execution:
     results: Sequence[Sequence[Shard]]
     outcome: Outcome
     # Is told how often each device ran the program's data-dependent parts.
-    on_counts: Callable[[Sequence[Mapping[int, int]]], None]
+    on_counts: Callable[[Sequence[Mapping[int, float]]], None]
+    on_assumption: Callable[[str], None]  # In an estimate, whenever it lacks a value that matters.
     call_host: CallHost
 
 
 class Engine:
-    """Everything is ready at once and reads as zeros. `chips.Chips` does the real work."""
+    """It holds only small values, and the rest read as zeros. `chips.Chips` does the real work."""
 
     has_data = False
 
-    def __init__(self, pod: Slice, on_first_read: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, pod: Slice, on_first_guess: Callable[[], None] = lambda: None) -> None:
         self._pod = pod
         self.ram = host.Ram()
-        self._on_first_read: Callable[[], None] | None = on_first_read
+        self._on_first_guess: Callable[[], None] | None = on_first_guess
         self._nowhere = Home(keeps_data=False)
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._programs = weakref.WeakKeyDictionary[Executable, SmallValues]()
+        self._turn = asyncio.Lock()  # It is fair, so values are made in the order of the requests.
 
     @property
     def pod(self) -> Slice:
@@ -63,21 +72,57 @@ class Engine:
         return self._nowhere
 
     def write(self, targets: Sequence[Shard], data: Awaitable[Array]) -> None:
-        targets[0].made.set_result(None)
+        async def write() -> None:
+            array = await data
+            for shard in targets:
+                shard.contents = array
+
+        self._in_turn(write, targets[0].made)
 
     def copy(self, owner: object, sources: Sequence[Shard], targets: Sequence[Shard]) -> None:
-        targets[0].made.set_result(None)
+        async def copy() -> None:
+            for source, target in zip(sources, targets, strict=True):
+                target.contents, target.on_guess = source.contents, source.on_guess
+
+        self._in_turn(copy, targets[0].made)
 
     def execute(self, owner: object, execution: Execution) -> None:
-        execution.outcome.set_result(None)
+        async def execute() -> None:
+            executable = execution.executable
+            if executable not in self._programs:
+                self._programs[executable] = SmallValues(executable.compiled)
+            _work_out(self._programs[executable], execution)
+
+        self._in_turn(execute, execution.outcome)
+
+    def _in_turn(self, work: Callable[[], Awaitable[None]], outcome: Outcome) -> None:
+        async def perform() -> None:
+            async with self._turn:
+                try:
+                    await work()
+                    outcome.set_result(None)
+                except Exception as error:
+                    outcome.set_result(PodError.wrap(error, "to work out a small value"))
+
+        self.spawn(perform())
 
     async def wait_until_ready(self, shards: Sequence[Shard]) -> None:
         """Raises if they could not be made, or have been lost."""
+        if error := await first_failure(dict.fromkeys(shard.made for shard in shards)):
+            raise error.copy()
 
     async def read(self, shard: Shard) -> list[bytes]:
-        if self._on_first_read and shard.value.size:
-            self._on_first_read()
-            self._on_first_read = None
+        await self.wait_until_ready([shard])
+        if shard.contents is not None:
+            return [shard.contents.tobytes()]
+        if shard.on_guess:
+            shard.on_guess(
+                f"The script reads back {shard.value}{used_at(shard.resident.source)}, which "
+                "is unknown. Zero is assumed, in any loop or branch that it decides."
+            )
+        if self._on_first_guess and shard.value.size:
+            self._on_first_guess()
+            self._on_first_guess = None
         whole, rest = divmod(shard.value.host_bytes, channels.PIECE_BYTES)
         return ([bytes(channels.PIECE_BYTES)] * whole if whole else []) + [bytes(rest)]
 
@@ -91,3 +136,27 @@ class Engine:
     async def supervise(self) -> None:
         """Runs for as long as the pod does."""
         await asyncio.Event().wait()
+
+
+def _work_out(program: SmallValues, execution: Execution) -> None:
+    arguments = {}
+    for at in program.parameters:
+        arrays = [x.contents for x in execution.arguments[at] if x.contents is not None]
+        if len(arrays) == len(execution.arguments[at]):
+            arguments[at] = copies_of(arrays)
+    tally, results = program.tally(arguments), program.results(arguments)
+    for at, result in enumerate(execution.results):
+        if copies := results.get(at):
+            for shard, array in zip(result, itertools.cycle(copies)):
+                shard.contents = array
+        elif _could_steer(result[0].value):
+            for shard in result:
+                shard.on_guess = execution.on_assumption
+    execution.on_counts([tally.counts])
+    for assumption in tally.assumptions:
+        execution.on_assumption(assumption)
+
+
+def _could_steer(value: Value) -> bool:
+    """Python's `if`, `while` and `range` take these, and so does JAX as a loop's bound."""
+    return value.size == 1 and dtypes.kind(value.dtype) in "biu"

@@ -15,7 +15,7 @@ from chip_worker.program import Value
 from pod_controller.compiler.process import Compiler
 from pod_controller.monitoring.meter import Meter
 from pod_controller.report import ProgramRecord, Recorder
-from pod_controller.runtime import shards
+from pod_controller.runtime import shards, small_values
 from pod_controller.runtime.engine import CallHost, Engine, Execution, no_host
 from pod_controller.runtime.shards import Executable, Outcome, Shard
 from pod_controller.runtime.steps import StepLimit
@@ -45,13 +45,21 @@ class Runtime:
         return Executable(request, compiled)
 
     def put(
-        self, devices: Sequence[int], value: Value, memory_kind: str, data: Awaitable[Array]
+        self,
+        devices: Sequence[int],
+        value: Value,
+        memory_kind: str,
+        data: Awaitable[Array],
+        pieces: int = 1,
     ) -> list[Shard]:
-        """The same array on each of `devices`."""
+        """The same array on each of `devices`. It may be one of several `pieces` of a whole."""
         resident = shards.resident(value, memory_kind, "the host")
         self._require(devices, resident.size, f"an array of {value}", [resident])
         targets = self._shards(devices, value, memory_kind, resident, Outcome())
-        self.engine.write(targets, data)
+        if self.engine.has_data or small_values.is_small(Value(value.dtype, (pieces, value.size))):
+            self.engine.write(targets, data)
+        else:
+            targets[0].made.set_result(None)
         return targets
 
     def copy(
@@ -77,7 +85,7 @@ class Runtime:
     ) -> tuple[list[list[Shard]], Outcome]:
         """Arguments and results have a shard for each device. Those `kept` are never donated."""
         devices, plan = executable.devices, executable.compiled.memory
-        purpose = f"the program {executable.compiled.name}"
+        purpose = executable.purpose
         if any([shard.device for shard in argument] != devices for argument in arguments):
             message = f"An argument of {purpose} is not on its devices, which are {devices}."
             raise PodError(Code.INVALID_ARGUMENT, message)
@@ -101,12 +109,16 @@ class Runtime:
             shard.ancestry = ancestry
         faults = self._time_faults(executable, record)
 
-        def on_counts(counts: Sequence[Mapping[int, int]]) -> None:
+        def on_counts(counts: Sequence[Mapping[int, float]]) -> None:
             record.note_what_ran(faults, counts)
             self.meter.note_execution(record)
 
-        execution = Execution(executable, arguments, results, outcome, on_counts, call_host)
+        execution = Execution(
+            executable, arguments, results, outcome, on_counts, record.note_assumption, call_host
+        )
         self.engine.execute(owner, execution)
+        if not self.engine.has_data:  # A real run may never end, and a report must not wait for it.
+            record.expect(outcome)
         return results, outcome
 
     def _time_faults(self, executable: Executable, record: ProgramRecord) -> Faults:

@@ -4,9 +4,10 @@ import asyncio
 import collections
 import hashlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from chip_worker import encoding, hbm
+from chip_worker.dtypes import Array
 from chip_worker.errors import Code, PodError
 from chip_worker.program import Value
 from pod_proto.compiler_pb2 import Compiled, CompileRequest
@@ -27,7 +28,7 @@ async def first_failure(outcomes: Iterable[Outcome]) -> PodError | None:
 
 def resident(value: Value, memory_kind: str, source: str) -> hbm.Resident:
     size = hbm.footprint(value.dtype, value.shape) if memory_kind == "device" else 0
-    return hbm.Resident(size, value.host_bytes, str(value), source)
+    return hbm.Resident(size, value.packed_bytes, str(value), source)
 
 
 class Home:
@@ -49,6 +50,8 @@ class Shard:
     """
 
     ancestry: frozenset[bytes] = frozenset()  # See `steps`.
+    contents: Array | None = None  # In an estimate, if it knows them.
+    on_guess: Callable[[str], None] | None = None  # Is told if they are read, and are not known.
 
     def __init__(
         self,
@@ -99,6 +102,7 @@ class Executable:
         self.number = next(_numbers)
         self.compiled = compiled
         self.request = request
+        self.purpose = f"the program {compiled.name}"  # As errors name it.
         self.devices = list(compiled.devices)
         self.fingerprint = hashlib.sha256(compiled.SerializeToString()).hexdigest().encode()
         values = (encoding.decode_type(port.shard) for port in compiled.results)

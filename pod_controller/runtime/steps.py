@@ -14,7 +14,8 @@ class StepLimit:
     """A step is an execution of a program that has a matmul and is fed its own earlier output.
 
     The output may pass through other programs, as when gradients are applied by a second one. That
-    a program is a step shows only at its second execution, and its first then counts too.
+    a program is a step shows only at its second execution, and its first then counts too. An eager
+    op is never one: layers of one width are the same op, each fed the output of the one before.
     """
 
     def __init__(self, most: int, on_reached: Callable[[], None]) -> None:
@@ -34,5 +35,6 @@ class StepLimit:
                 self.is_reached = True
                 self._on_reached()
                 raise OutOfSteps
-        has_matmul = any(part.flops for part in executable.compiled.parts)
-        return ancestry | {executable.fingerprint} if has_matmul else ancestry
+        compiled = executable.compiled
+        may_be_step = any(part.flops for part in compiled.parts) and not compiled.is_eager
+        return ancestry | {executable.fingerprint} if may_be_step else ancestry

@@ -170,6 +170,27 @@ Global___StepLayout: _TypeAlias = StepLayout  # noqa: Y015
 class CompileRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ArgumentsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _program_pb2.Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _program_pb2.Tensor | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODULE_FIELD_NUMBER: _builtins.int
     SLICE_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
@@ -178,6 +199,7 @@ class CompileRequest(_message.Message):
     PROPAGATE_TO_RESULTS_FIELD_NUMBER: _builtins.int
     MESH_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
     module: _builtins.bytes
     """A portable StableHLO artifact."""
     slice: _builtins.str
@@ -195,6 +217,10 @@ class CompileRequest(_message.Message):
     def mesh(self) -> _containers.RepeatedCompositeFieldContainer[Global___MeshAxis]: ...
     @_builtins.property
     def step(self) -> Global___Step: ...
+    @_builtins.property
+    def arguments(self) -> _containers.MessageMap[_builtins.str, _program_pb2.Tensor]:
+        """The small ones by name, for an estimate of one call."""
+
     def __init__(
         self,
         *,
@@ -206,10 +232,11 @@ class CompileRequest(_message.Message):
         propagate_to_results: _abc.Iterable[_builtins.bool] | None = ...,
         mesh: _abc.Iterable[Global___MeshAxis] | None = ...,
         step: Global___Step | None = ...,
+        arguments: _abc.Mapping[_builtins.str, _program_pb2.Tensor] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "mesh", b"mesh", "module", b"module", "propagate_to_parameters", b"propagate_to_parameters", "propagate_to_results", b"propagate_to_results", "slice", b"slice", "step", b"step", "use_shardy", b"use_shardy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "devices", b"devices", "mesh", b"mesh", "module", b"module", "propagate_to_parameters", b"propagate_to_parameters", "propagate_to_results", b"propagate_to_results", "slice", b"slice", "step", b"step", "use_shardy", b"use_shardy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,6 +435,8 @@ class Part(_message.Message):
     LINKS_FIELD_NUMBER: _builtins.int
     VECTOR_SECONDS_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
+    ASSUMED_SHARE_FIELD_NUMBER: _builtins.int
+    ASSUMPTION_FIELD_NUMBER: _builtins.int
     assumed_count: _builtins.float
     """In an estimate."""
     seconds: _builtins.float
@@ -421,6 +450,10 @@ class Part(_message.Message):
     vector_seconds: _builtins.float
     timeline: _builtins.bytes
     """A Region, which the controller passes on unopened."""
+    assumed_share: _builtins.float
+    """How often it is taken to run, each time that its loop or branch does."""
+    assumption: _builtins.str
+    """Which says so."""
     @_builtins.property
     def collectives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Collective]: ...
     @_builtins.property
@@ -439,10 +472,12 @@ class Part(_message.Message):
         links: _abc.Iterable[Global___Part.Link] | None = ...,
         vector_seconds: _builtins.float = ...,
         timeline: _builtins.bytes = ...,
+        assumed_share: _builtins.float = ...,
+        assumption: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_count", b"assumed_count", "collectives", b"collectives", "exposed_seconds", b"exposed_seconds", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "host_bytes", b"host_bytes", "links", b"links", "mxu_seconds", b"mxu_seconds", "seconds", b"seconds", "timeline", b"timeline", "vector_seconds", b"vector_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_count", b"assumed_count", "assumed_share", b"assumed_share", "assumption", b"assumption", "collectives", b"collectives", "exposed_seconds", b"exposed_seconds", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "host_bytes", b"host_bytes", "links", b"links", "mxu_seconds", b"mxu_seconds", "seconds", b"seconds", "timeline", b"timeline", "vector_seconds", b"vector_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -498,6 +533,7 @@ class Compiled(_message.Message):
     FINDINGS_FIELD_NUMBER: _builtins.int
     IS_EAGER_FIELD_NUMBER: _builtins.int
     CANNOT_RUN_FIELD_NUMBER: _builtins.int
+    HOST_FUNCTIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
@@ -514,7 +550,7 @@ class Compiled(_message.Message):
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
     def assumptions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """That the parts' assumed counts rest on."""
+        """Those that hold whatever the data."""
 
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -525,6 +561,10 @@ class Compiled(_message.Message):
     @_builtins.property
     def cannot_run(self) -> _program_pb2.Failure:
         """If only an estimate can take it."""
+
+    @_builtins.property
+    def host_functions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that its callbacks call."""
 
     def __init__(
         self,
@@ -542,10 +582,11 @@ class Compiled(_message.Message):
         findings: _abc.Iterable[Global___Finding] | None = ...,
         is_eager: _builtins.bool = ...,
         cannot_run: _program_pb2.Failure | None = ...,
+        host_functions: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cannot_run", b"cannot_run", "layout", b"layout", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "is_eager", b"is_eager", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "host_functions", b"host_functions", "is_eager", b"is_eager", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -289,11 +289,14 @@ class Callback(_message.Message):
     ARRAYS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
+    IS_UNUSED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """An answer repeats it."""
     function: _builtins.int
     client: _builtins.str
     """Alone in the first message of a client's stream."""
+    is_unused: _builtins.bool
+    """From the client: JAX has dropped the function. From the pod, after that: so has every run."""
     @_builtins.property
     def arrays(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -306,10 +309,11 @@ class Callback(_message.Message):
         arrays: _abc.Iterable[Global___Tensor] | None = ...,
         failure: Global___Failure | None = ...,
         client: _builtins.str = ...,
+        is_unused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "client", b"client", "failure", b"failure", "function", b"function", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "client", b"client", "failure", b"failure", "function", b"function", "id", b"id", "is_unused", b"is_unused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,10 @@
 """Programs on a pod that call back into Python, and the libraries that are built on that."""
 
+import gc
 import sys
+import threading
 import time
+import weakref
 
 import equinox as eqx
 import jax
@@ -14,7 +17,16 @@ from jax.errors import JaxRuntimeError
 from jax.experimental import checkify, io_callback
 
 import podsim
-from helpers import assert_close, make_mesh, normal, per_device, podsim_command, put, write_script
+from helpers import (
+    assert_close,
+    eventually,
+    make_mesh,
+    normal,
+    per_device,
+    podsim_command,
+    put,
+    write_script,
+)
 from pod_controller.runtime import watchdog
 
 
@@ -122,6 +134,31 @@ def test_an_estimate_counts_the_trip_to_the_host():
 def test_a_callback_has_the_types_of_its_caller(pod, x64):
     x = np.array([1 + 1e-12])
     assert jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(x) == -x
+
+
+def test_a_function_is_let_go_once_jax_and_every_run_are_done_with_it(pod):
+    may_go_on = threading.Event()
+
+    def wait(x):
+        may_go_on.wait(60)
+        return x
+
+    def start():
+        def double(x):
+            return 2 * x
+
+        def program(x):
+            return jax.pure_callback(double, like(x), jax.pure_callback(wait, like(x), x))
+
+        return weakref.ref(double), jax.jit(program)(np.float32(4))
+
+    function, result = start()
+    jax.clear_caches()
+    gc.collect()
+    jax.devices()[0].memory_stats()  # The pod has heard that the program is gone.
+    may_go_on.set()
+    assert result == 8
+    eventually(lambda: gc.collect() >= 0 and function() is None)
 
 
 def test_checkify(pod):

@@ -1,5 +1,6 @@
 """The cost model, through `podsim.estimate`."""
 
+import functools
 import json
 
 import jax
@@ -11,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, AxisType
 
 import podsim
+from helpers import normal
 from pod_controller.compiler.cost.mxu import Product
 from pod_controller.compiler.passes import tile
 
@@ -123,10 +125,50 @@ def test_a_program_that_does_not_fit_says_by_how_much():
     report = podsim.estimate(outer_sum, array(65536, dtype="f4"), slice="v5e-1")
     (program,), (finding,) = report.programs, report.findings
     assert not program.fits
-    assert program.overflow_bytes == program.peak_hbm_bytes - 16 * GIB > 0
+    assert program.overflow_bytes == program.peak_hbm_bytes - 15.75 * GIB > 0
     line = f"{__file__}:{outer_sum.__code__.co_firstlineno + 1}"
     assert (finding.code, finding.source) == ("hbm-overflow", line)
     assert f"16.00 GiB  float32[65536,65536]  from {line}" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("slice", "usable_gib"),
+    [("v2-8", 7.48), ("v3-8", 15.48), ("v4-8", 30.75), ("v5e-1", 15.75), ("tpu7x-2", 94.75)],
+)
+def test_only_the_usable_hbm_counts(slice, usable_gib):
+    def fits(gib):
+        x = array(round(gib * 1024), 512, 512, dtype="f4")
+        return cost(jax.jit(lambda x: x + 1, donate_argnums=0), x, slice=slice).fits
+
+    assert (fits(usable_gib - 1 / 8), fits(usable_gib + 1 / 8)) == (True, False)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_weights_cost_the_same_whether_passed_or_closed_over(scanned):
+    weights = [normal(512, 512, seed=seed) for seed in range(4)]
+
+    def forward(weights, x):
+        def through_all(x, _=None):
+            return functools.reduce(lambda x, each: jnp.tanh(x @ each), weights, x), None
+
+        return (lax.scan(through_all, x, length=3) if scanned else through_all(x))[0]
+
+    x = array(8, 512, dtype="f4")
+    passed, closed = cost(forward, weights, x), cost(lambda x: forward(weights, x), x)
+    assert passed.peak_hbm_bytes > 4 * MIB
+    for figure in ("peak_hbm_bytes", "hbm_traffic_bytes", "seconds"):
+        assert getattr(closed, figure) == pytest.approx(getattr(passed, figure), rel=0.02)
+
+
+def test_a_constant_is_stored_once_and_never_overwritten():
+    table = normal(16, 16)
+
+    def update(x):
+        x = lax.cond(x[0, 0] > 0, lambda: x + table, lambda: x * table)
+        return lax.dynamic_update_slice(table, x[:1], (0, 0)), table
+
+    program = cost(update, array(16, 16, dtype="f4"))
+    assert 4 <= program.peak_hbm_bytes / 8192 < 6  # Itself, the argument and both results.
 
 
 def test_a_scan_is_costed_once_and_multiplied():
@@ -183,6 +225,43 @@ def test_what_depends_on_data_is_assumed_and_said():
     loop = cost(lambda x: lax.while_loop(lambda y: y[0, 0] > 0, lambda y: y @ x, x), SQUARE)
     assert loop.flops == SQUARE_FLOPS
     assert "One turn" in loop.assumptions[0]
+
+
+def test_small_arguments_and_constants_decide_loops_and_branches():
+    rate = np.array([0.1, 0.2], np.float32)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def power(name, x, options, unused):
+        def turn(_, y):
+            return lax.cond(jnp.sum(rate * options["scale"]) > 1, lambda: y @ x, lambda: y)
+
+        return lax.fori_loop(0, options["turns"], turn, x)
+
+    for scale, products in ((10.0, 10**6), (1.0, 0)):
+        program = cost(power, "name", SQUARE, {"turns": 10**6, "scale": scale}, 3)
+        assert (program.flops, program.assumptions) == (products * SQUARE_FLOPS, [])
+    unknown = cost(power, "name", SQUARE, {"turns": 5, "scale": array(dtype="f4")}, 3)
+    assert (unknown.flops, len(unknown.assumptions)) == (5 * SQUARE_FLOPS, 1)
+
+
+ROWS = mesh_of(a=4)
+MOVES = {
+    "all_gather": lambda x: lax.all_gather(x, "a", tiled=True),
+    "all_to_all": lambda x: lax.all_to_all(x, "a", 0, 0, tiled=True),
+    "collective_permute": lambda x: lax.ppermute(x, "a", [(at, (at + 1) % 4) for at in range(4)]),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_a_collective_moves_packed_bytes_through_hbm_and_links(name):
+    move = jax.shard_map(MOVES[name], mesh=ROWS, in_specs=jax.P("a"), out_specs=jax.P("a"))
+    whole, half = (
+        cost(move, array(4 * 8192, 8192, dtype=dtype, mesh=ROWS, spec="a"), slice="v5e-4")
+        for dtype in (jnp.int8, jnp.int4)
+    )
+    assert whole.collectives[0].bytes == 2 * half.collectives[0].bytes
+    assert whole.seconds == pytest.approx(2 * half.seconds, rel=0.02)
+    assert whole.hbm_traffic_bytes == 2 * half.hbm_traffic_bytes >= 2 * 64 * MIB
 
 
 def total_over(mesh, *axes):

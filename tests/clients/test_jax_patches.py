@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import make_mesh, normal, put
+from scraping import Scrape
 
 ODD_ARRAYS = {
     "reversed": normal(16, 6)[::-1],
@@ -58,9 +59,26 @@ def test_arrays_cross_between_the_host_and_the_pod(pod):
     np.testing.assert_allclose(spectrum, np.fft.fft(abs(x)), atol=1e-5)
 
 
+def test_eager_ops_are_told_from_functions_of_the_same_name(pod):
+    def gradient(x):
+        return x @ x
+
+    def recompilations(function):
+        """Those of eager ops do not count."""
+        function(normal(11, 11))
+        before = Scrape(pod).value("podsim_recompilations_total")
+        function(normal(13, 13))
+        return Scrape(pod).value("podsim_recompilations_total") - before
+
+    whole = {"mesh": make_mesh(a=2), "in_specs": jax.P(), "out_specs": jax.P()}
+    assert recompilations(jax.jit(gradient)) == 1
+    assert recompilations(lambda x: jnp.linalg.matrix_power(x, 2)) == 0
+    assert recompilations(jax.shard_map(gradient, **whole)) == 0
+
+
 def test_memory_stats(pod):
     stats = jax.devices()[0].memory_stats()
-    assert stats["bytes_limit"] == 16 * 2**30
+    assert stats["bytes_limit"] == 15.75 * 2**30
     assert stats["peak_bytes_in_use"] >= stats["bytes_in_use"]
     assert jax.devices("cpu")[0].memory_stats() is None
 

@@ -94,7 +94,7 @@ def test_a_script_keeps_the_mask_that_it_closes_over(tmp_path):
     report = tmp_path / "report.json"
     options = "--slice", "v5e-1", "--report", report
     result = podsim_command("estimate", *options, write_script(tmp_path, script))
-    assert result.stdout == "0 0\n", result.stderr
+    assert result.stdout == "0 3\n", result.stderr
     flops = json.loads(report.read_text())["programs"][0]["flops"]
     assert flops == 3 * (4 * 4 * 1024**2 * 128) * 36 / 64
 

@@ -45,7 +45,7 @@ def test_a_run_reports_what_its_estimate_does(tmp_path):
     assert real == predicted
     assert (real["programs"][0]["name"], real["programs"][0]["executions"]) == ("jit_step", 3)
     assert (ran.stdout.split()[0], estimated.stdout) == ("1.0", "0.0\n" * 3)
-    assert estimated.stderr.count("is zero") == 1
+    assert estimated.stderr.count("reads it as zero") == 1
     assert all("jit_step" in each.stderr and "modelled" in each.stderr for each in (ran, estimated))
 
 
@@ -60,6 +60,8 @@ def test_max_steps_follows_state_through_copies_and_other_programs(tmp_path):
     script = """
         import jax, jax.numpy as jnp
         weights, gradient = jnp.ones((8, 8)), jax.jit(jax.grad(lambda w: (w @ w).sum()))
+        for layer in range(6):  # As in a model's `init`. These are no steps.
+            weights = jnp.linalg.matrix_power(jnp.einsum("ij,jk", weights @ weights, weights), 2)
         for step in range(20):
             weights = jax.device_put(weights - gradient(weights), jax.devices()[0], may_alias=False)
             print(step)
@@ -81,11 +83,84 @@ def test_an_array_made_whole_and_sharded_later_does_not_fit(tmp_path):
     arguments = "estimate", "--slice", "v5e-8", write_script(tmp_path, script)
     result, report = report_of(tmp_path, *arguments, "late", status=3)
     assert result.stdout == "True\n"
-    assert "DOES NOT FIT, by 16.00 GiB" in result.stderr
+    assert "DOES NOT FIT, by 16.25 GiB" in result.stderr
     assert "create arrays sharded" in report["findings"][0]["message"]
     assert all(
         program["fits"] for program in report_of(tmp_path, *arguments, "early")[1]["programs"]
     )
+
+
+def test_a_script_that_only_compiles_learns_whether_its_program_fits(tmp_path):
+    script = """
+        import jax
+        jax.jit(lambda x: x @ x).lower(jax.ShapeDtypeStruct((1 << 17, 1 << 17), "f4")).compile()
+        """
+    page = tmp_path / "report.html"
+    arguments = "--slice", "v5e-1", "--report", page, write_script(tmp_path, script)
+    result, report = report_of(tmp_path, "estimate", *arguments, status=3)
+    assert [(x["executions"], x["fits"]) for x in report["programs"]] == [(0, False)]
+    assert "DOES NOT FIT" in result.stderr
+    assert "hbm-overflow" in page.read_text()
+
+
+SMALL_AND_LARGE = """
+import json, jax, jax.numpy as jnp, numpy as np
+from jax import lax
+weights = [jax.random.normal(jax.random.key(seed), (1024, 1024)) for seed in range(4)]
+x, turns, rate, noise = jnp.ones((8, 1024)), jnp.array(50), jnp.array(0.1), weights[0].mean()
+product = lambda x: x @ weights[0]
+
+@jax.jit
+def frozen(x, count):
+    for each in weights:
+        x = x @ each
+    return x, count + 1
+
+def by_constants(x):
+    return lax.cond(rate > 0, lambda: by_argument(x, turns), lambda: x)
+
+def by_argument(x, count):
+    return lax.fori_loop(0, count, lambda _, x: product(x), x)
+
+def by_noise(x):
+    return lax.cond(noise > 0, lambda: product(x), lambda: x)
+
+count = jnp.int32(0)
+for _ in range(3):
+    x, count = frozen(x, count)
+jax.jit(by_constants)(x), jax.jit(by_argument)(x, count), jax.jit(by_noise)(x)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P("a"))
+print(json.dumps({
+    "count": int(count),
+    "sharded": jnp.cumsum(jax.device_put(np.arange(16), rows)).tolist(),
+    "key": jax.random.key_data(jax.random.split(jax.random.key(7))).tolist(),
+    "unknown": "large" if x.sum() > 0 else "zero",
+    "devices": [device.id for device in jax.devices()],
+}))
+"""
+
+
+def test_an_estimate_knows_small_values_and_says_where_it_lacks_one(tmp_path):
+    script = write_script(tmp_path, SMALL_AND_LARGE)
+    result, report = report_of(tmp_path, "estimate", "--slice", "v5e-16", script)
+    with jax.default_device(jax.devices("cpu")[0]):
+        key = jax.random.key_data(jax.random.split(jax.random.key(7))).tolist()
+    assert json.loads(result.stdout) == {
+        "count": 3,
+        "sharded": np.arange(16).cumsum().tolist(),
+        "key": key,
+        "unknown": "zero",
+        "devices": [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15],
+    }
+    programs = {each["name"].removeprefix("jit_"): each for each in report["programs"]}
+    assert not any("podsim" in name for name in programs)
+    for name, products, assumed in (("constants", 50, 0), ("argument", 3, 0), ("noise", 1, 1)):
+        program = programs[f"by_{name}"]
+        assert program["flops"] == products * 2 * 8 * 1024**2
+        assert len(program["assumptions"]) == assumed
+    assert min(programs["frozen"][x] for x in ("peak_hbm_bytes", "hbm_traffic_bytes")) > 16 << 20
+    assert f"The branch at {script}:21 depends on unknown data" in result.stderr
+    assert f"reads back bool[] at {script}:32, which is unknown" in result.stderr
 
 
 def test_a_report_that_cannot_be_written_is_refused_first(tmp_path):

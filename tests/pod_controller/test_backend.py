@@ -1,7 +1,9 @@
 """JAX's everyday operations on arrays that live on a pod."""
 
+import functools
 import gc
 import itertools
+import threading
 from concurrent import futures
 
 import jax
@@ -9,9 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 
 from chip_worker import dtypes
+from chip_worker.hardware import parse_slice
 from helpers import assert_close, eventually, make_mesh, normal, put
+from pod_controller.backend import messages
+from pod_controller.compiler import meshes
 
 pytestmark = pytest.mark.usefixtures("pod")
 
@@ -21,6 +27,17 @@ def test_devices_look_like_a_tpus():
     assert (jax.default_backend(), jax.device_count()) == ("tpu", 8)
     assert (device.device_kind, device.coords, device.core_on_chip) == ("TPU v5 lite", [1, 2, 0], 0)
     assert jax.make_mesh((2, 4), ("a", "b")).size == 8
+
+
+def test_devices_are_listed_host_by_host_under_their_real_names():
+    def listed(name, slices=1):
+        return messages.describe_pod(parse_slice(name, slices), 0).devices
+
+    assert [x.id for x in listed("v5e-16")[:8]] == [0, 1, 4, 5, 2, 3, 6, 7]
+    assert [x.id for x in listed("v3-32")[:8]] == [0, 1, 2, 3, 8, 9, 10, 11]
+    assert [x.id for x in listed("v5p-128", 2)[64:72]] == [64, 65, 68, 69, 66, 67, 70, 71]
+    assert listed("v5p-8")[0].kind == "TPU v5"
+    assert meshes.place({"a": 4}, parse_slice("v5e-16")) == [0, 1, 4, 5]
 
 
 def test_two_devices_share_a_chip(small_pod):
@@ -90,26 +107,38 @@ def test_chips_let_go_of_what_the_client_drops(pod):
         jax.devices()[0].memory_stats()  # It sends the deletions that JAX was batching.
         return sum(chip.buffers + chip.programs for chip in pod._client.status().chips)
 
-    jax.clear_caches()
-    before = held()
-    x = put(normal(8, 4), make_mesh(a=8), "a")
-    for number in range(5):
-        x = jax.jit(lambda x, number=number: x + number)(x)
-    assert x.block_until_ready().shape == (8, 4)
-    assert held() > before
-    del x
-    jax.clear_caches()
-    eventually(lambda: held() <= before)
+    # What earlier tests left may still be on its way out. By the second round it has gone.
+    for _ in range(2):
+        jax.clear_caches()
+        before = held()
+        x = put(normal(8, 4), make_mesh(a=8), "a")
+        functions = [jax.jit(lambda x, number=number: x + number) for number in range(5)]
+        x = functools.reduce(lambda x, function: function(x), functions, x).block_until_ready()
+        assert held() >= 8 * (1 + len(functions))
+        del x, functions
+        jax.clear_caches()
+        eventually(lambda before=before: held() <= before)
 
 
 def test_other_requests_are_answered_while_a_program_runs():
+    may_end = threading.Event()
+
+    def goes_on(y):
+        return io_callback(lambda _: not may_end.is_set(), jax.ShapeDtypeStruct((), bool), y)
+
+    def work(y):
+        return lax.fori_loop(0, 2000, lambda _, y: jnp.cos(y), y)
+
     ready = jax.device_put(normal(4))
-    long = jax.jit(lambda x: lax.fori_loop(0, 150_000, lambda _, y: jnp.cos(y), x))(ready)
-    assert_close(ready, normal(4), 0)
-    assert_close(jax.device_put(normal(5)).block_until_ready(), normal(5), 0)
-    assert float(jax.device_put(1.5, jax.devices()[1]) * 7) == 10.5  # Compiled and run meanwhile.
-    assert jax.devices()[0].memory_stats()["bytes_in_use"] > 0
-    assert not long.is_ready()
+    long = jax.jit(lambda x: lax.while_loop(goes_on, work, work(x)))(ready)
+    try:
+        assert_close(ready, normal(4), 0)
+        assert_close(jax.device_put(normal(5)).block_until_ready(), normal(5), 0)
+        assert float(jax.device_put(1.5, jax.devices()[1]) * 7) == 10.5  # Compiled meanwhile too.
+        assert jax.devices()[0].memory_stats()["bytes_in_use"] > 0
+        assert not long.is_ready()
+    finally:
+        may_end.set()
     np.testing.assert_allclose(long, 0.739085, rtol=1e-5)
 
 

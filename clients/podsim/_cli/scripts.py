@@ -32,8 +32,9 @@ ScriptArguments = Annotated[
     list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the script.")
 ]
 IsModule = Annotated[bool, typer.Option("-m", help="Run SCRIPT as `python -m` does.")]
-ReportFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write the report there, as .json or .html.")
+ReportFiles = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Write the report there, as .json or .html. Repeatable."),
 ]
 TraceFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the modelled timeline there, for XProf.")
@@ -53,12 +54,12 @@ def run(
     ray_address: RayAddress = None,
     transport: Transport = "auto",
     metrics_port: Annotated[int, port_option("Serve Prometheus's metrics there, as on 9464.")] = 0,
-    report: ReportFile = None,
+    report: ReportFiles = None,
     trace: TraceFolder = None,
 ) -> None:
     """Run a JAX script on a new pod or a running one, and exit with its status."""
     command = _script.command(script, arguments or [], is_module)
-    outputs = _Outputs(report, trace)
+    outputs = _Outputs(report or [], trace)
     is_default = num_slices == 1 and transport == "auto"
     if address and (slice_name or chip or ray_address or metrics_port or not is_default):
         raise PodsimError("The pod at --address has its hardware already. Give only --address.")
@@ -88,7 +89,7 @@ def estimate(
     is_module: IsModule = False,
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
-    report: ReportFile = None,
+    report: ReportFiles = None,
     trace: TraceFolder = None,
     max_steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop after N training steps.")
@@ -107,7 +108,7 @@ def estimate(
 
     Exits with 3 if the script succeeds but something in it does not fit in HBM.
     """
-    outputs, pod = _Outputs(report, trace), parse_slice(slice_name, num_slices, chip)
+    outputs, pod = _Outputs(report or [], trace), parse_slice(slice_name, num_slices, chip)
     is_of_model = model or batch or length or mesh or save or offload or remat != "full"
     result: Report | None
     if model and batch and length and not script:
@@ -135,7 +136,7 @@ def _run_and_report(
 ) -> tuple[int, Report | None]:
     controller = Controller(settings)
     with Pod(controller) as pod:
-        status = _script.run(command, controller)
+        status = _script.run(command, controller, is_estimate=settings.estimating)
         report = outputs.deliver(pod._client, "")
         if status == 0 and report and not pod._client.status().sessions_opened:
             say("the script never used the pod. Does it set JAX_PLATFORMS or jax_platforms?")
@@ -145,15 +146,15 @@ def _run_and_report(
 class _Outputs:
     """Where the report and the trace go. A mistake shows now, and not after a long run."""
 
-    def __init__(self, file: Path | None, trace: Path | None) -> None:
-        self._file = file
+    def __init__(self, files: list[Path], trace: Path | None) -> None:
+        self._files = files
         self._trace = trace
-        if file and file.suffix.lower() not in (".json", ".html"):
-            raise PodsimError(f"A report's name must end in .json or .html, unlike {str(file)!r}.")
-        if file and (
-            file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK)
-        ):
-            raise PodsimError(f"Cannot write the report to {file}. Does its folder exist?")
+        for file in files:
+            if file.suffix.lower() not in (".json", ".html"):
+                name = repr(str(file))
+                raise PodsimError(f"A report's name must end in .json or .html, unlike {name}.")
+            if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+                raise PodsimError(f"Cannot write the report to {file}. Does its folder exist?")
         if trace:
             nearest = next(each for each in (trace, *trace.absolute().parents) if each.exists())
             if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -172,15 +173,15 @@ class _Outputs:
         if report.programs or report.findings:
             for line in str(report).splitlines():
                 say(line)
-        if self._file:
-            is_page = self._file.suffix.lower() == ".html"
+        for file in self._files:
+            is_page = file.suffix.lower() == ".html"
             text = (
                 _html.render(report, trace()) if is_page else json.dumps(report.to_dict(), indent=2)
             )
             try:
-                self._file.write_text(text + "\n", encoding="utf-8")
+                file.write_text(text + "\n", encoding="utf-8")
             except OSError as error:
-                message = f"Cannot write the report to {self._file}: {error.strerror}."
+                message = f"Cannot write the report to {file}: {error.strerror}."
                 raise PodsimError(message) from None
         if self._trace and any(program.executions for program in report.programs):
             _xprof.write(trace(), self._trace)

@@ -5,6 +5,7 @@ import dataclasses
 from chip_worker import hbm
 from chip_worker.hardware import Chip
 from chip_worker.network import collectives
+from chip_worker.network.plan import KINDS
 from chip_worker.ops import movement
 from chip_worker.ops import mxu as mxu_ops
 from chip_worker.program import Block, Op, Value
@@ -13,7 +14,7 @@ from pod_controller.compiler.cost import mosaic, mxu, vector
 from pod_controller.compiler.placement import Placement
 
 # A `to_device` that is no transfer has found its operand there already.
-_FREE = ("constant", "optimization_barrier", "partition_id", "reshape", "to_device")
+_FREE = ("constant", "optimization_barrier", "partition_id", "reshape", "to_device", "unknown")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +49,10 @@ def kernel_costs(block: Block, placement: Placement, chip: Chip) -> dict[Op, Wor
 
 def streaming(op: Op, chip: Chip) -> Work:
     """The core's part in a collective: it reads what it sends or adds, and stores the result."""
-    size = int(collectives.payload_bytes(op) * (1 - 1 / op["groups"].shape[1]))
-    read = size if op.name == "all_gather" else 2 * size
+    size = collectives.payload_bytes(op)
+    if op.name in KINDS:  # A member's own piece stays where it is.
+        size = int(size * (1 - 1 / op["groups"].shape[1]))
+    read = 2 * size if op.name in ("all_reduce", "reduce_scatter") else size
     seconds = hbm_seconds(read, size, chip)
     return Work(seconds, hbm_bytes=read + size, dma_seconds=seconds, written_bytes=size)
 
@@ -64,13 +67,14 @@ class _Traffic:
     def __init__(self, block: Block, placement: Placement) -> None:
         self._parameters = set(block.parameters)
         self._placement = placement
+        self._read_only = placement.borrowed.union(places.constants(block))
         self._buffer_of = buffer_of = places.buffers(block)
         self._last_reader = {buffer_of[value]: op for op in block.ops for value in op.operands}
         # What reading each value takes. Through a view, no more than the view covers.
         self._fetched = {x: self._stored(x) * (x not in placement.cached) for x in block.parameters}
         for op in block.ops:
             for at, value in enumerate(op.results):
-                size = self._stored(value)
+                size = 0 if value in placement.cached else self._stored(value)
                 if buffer_of[value] is not value:
                     size = min(size, self._fetched[op.operands[at]]) if op.operands else 0
                 self._fetched[value] = size
@@ -107,7 +111,7 @@ class _Traffic:
         buffer = self._buffer_of[op.operands[operand]]
         if buffer is None or buffer.size != op.operands[operand].size:
             return False
-        return self._last_reader[buffer] is op and buffer not in self._placement.borrowed
+        return self._last_reader[buffer] is op and buffer not in self._read_only
 
 
 def _starting_values(loop: Op) -> list[int]:

@@ -6,21 +6,18 @@ its links are free, and the core goes on meanwhile. Loops are costed once and mu
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 from chip_worker import hbm
 from chip_worker.dtypes import Array
 from chip_worker.network import collectives
-from chip_worker.network.plan import KINDS
 from chip_worker.program import Block, Op, Value
 from pod_controller.compiler import placement as places
 from pod_controller.compiler.cost import kernels, timeline
-from pod_controller.compiler.cost.network import Network
+from pod_controller.compiler.cost.network import MOST_CHIPS_WITH_LINKS, Network
 from pod_controller.compiler.placement import Placement
 from pod_proto import compiler_pb2
-
-# Beyond this, a table of every link would be the bulk of a report, and nobody could run the pod.
-_MOST_CHIPS_WITH_LINKS = 512
 
 _WINDOWED_BYTES = 256 << 20  # XLA's default threshold_for_windowed_einsum_mib.
 
@@ -64,7 +61,7 @@ class _Clock:
     """Times one block, op by op."""
 
     def __init__(self, network: Network, loads: dict[Value, float]) -> None:
-        """`loads` has the time at which each parameter is on the chip."""
+        """`loads` has the time at which each parameter and constant is on the chip."""
         self.tally = _Tally()
         self._network = network
         self._ready = dict(loads)
@@ -90,7 +87,7 @@ class _Clock:
         self._note(timeline.Slot(op, end - seconds, kernels.Work(seconds), resources))
         self._ready |= dict.fromkeys(op.results, end)
         self._gathers |= dict.fromkeys(op.results if op.name == "all_gather" else (), op)
-        if op.name in KINDS:
+        if op.name in collectives.RULES:
             work = kernels.streaming(op, self._network.pod.chip)
             self._note(timeline.Slot(op, self._now, work))
             self._now, self._streamed = self._now + work.seconds, self._streamed + work.seconds
@@ -144,7 +141,7 @@ class Schedule:
         self._chip = network.pod.chip
         self._parts: dict[int, _Tally] = {}
         self._parents: dict[int, tuple[int, float]] = {}  # And how often it runs for each of those.
-        self.assumptions: list[str] = []
+        self._assumed: dict[int, tuple[float, str]] = {}  # See `Part.assumed_share`.
         self._parts[0] = self._block(main, 0, 1, is_main=True)
 
     @property
@@ -162,9 +159,10 @@ class Schedule:
     def _block(self, block: Block, part: int, times: float, *, is_main: bool = False) -> _Tally:
         """`block` runs `times` in each execution of `part`."""
         costs = kernels.kernel_costs(block, self._placement, self._chip)
-        loads = {value: self._load_seconds(value) if is_main else 0.0 for value in block.parameters}
+        given = block.parameters + places.constants(block)
+        loads = {value: self._load_seconds(value) if is_main else 0.0 for value in given}
         clock = _Clock(self._network, loads)
-        for op in block.ops:
+        for op in itertools.filterfalse(places.is_stored_constant, block.ops):
             if places.is_transfer(op, self._placement):
                 clock.transfer(op)
             elif op.name in ("case", "while"):
@@ -190,7 +188,7 @@ class Schedule:
                 occupancy(each, self._network)[0] for each in body.ops if each.get("pipelined")
             )
             tally.waiting_seconds += ends
-            seconds = ends + sum(map(self._load_seconds, body.parameters))
+            seconds = ends + sum(map(self._load_seconds, body.parameters + places.constants(body)))
         if "parts" not in op.attributes:
             for region, share in zip(op.regions, op["shares"].tolist(), strict=True):
                 inner = self._block(region, part, times * share)
@@ -205,13 +203,14 @@ class Schedule:
         where = f" at {op.source}" if op.source else ""
         if op.name == "while":
             shares = [2, 1]
-            self.assumptions.append(f"The loop{where} depends on data. One turn is assumed.")
+            assumption = f"The loop{where} depends on unknown data. One turn is assumed."
         else:
             dearest = max(numbers, key=self._seconds_within)
             shares = [number == dearest for number in numbers]
-            self.assumptions.append(f"The branch{where} depends on data. The dearest is assumed.")
+            assumption = f"The branch{where} depends on unknown data. The dearest is assumed."
         for number, share in zip(numbers, shares, strict=True):
             self._parents[number] = part, times * share
+            self._assumed[number] = share, assumption
         return seconds
 
     def _seconds_within(self, part: int) -> float:
@@ -240,8 +239,11 @@ class Schedule:
 
     def _describe(self, number: int, levels: dict[Op, int]) -> compiler_pb2.Part:
         tally = self._parts[number]
+        share, assumption = self._assumed.get(number, (1, ""))
         part = compiler_pb2.Part(
             assumed_count=self._times_run(number),
+            assumed_share=share,
+            assumption=assumption,
             seconds=tally.seconds,
             exposed_seconds=tally.waiting_seconds,
             flops=tally.flops,
@@ -252,7 +254,7 @@ class Schedule:
                 timeline.Turns(1, tally.seconds, tally.slots), self._network.pod, levels
             ),
         )
-        has_links = self._network.pod.chips <= _MOST_CHIPS_WITH_LINKS
+        has_links = self._network.pod.chips <= MOST_CHIPS_WITH_LINKS
         sent: Array = self._network.nothing()
         for op, count in tally.transfers.items():
             if op.name not in collectives.RULES:
@@ -272,9 +274,8 @@ def _as_written(op: Op, count: float, seconds: float) -> list[compiler_pb2.Colle
     sources = op.get("sources") or (op.source,)
     sizes = [collectives.payload_bytes(op)]
     if len(sources) > 1:
-        sizes = [
-            max(x.host_bytes, y.host_bytes) for x, y in zip(op.operands, op.results, strict=True)
-        ]
+        pairs = zip(op.operands, op.results, strict=True)
+        sizes = [max(x.packed_bytes, y.packed_bytes) for x, y in pairs]
     if "groups" in op.attributes:
         group_size = op["groups"].shape[1]
     else:

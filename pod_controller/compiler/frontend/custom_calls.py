@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 
 from chip_worker.errors import Code, PodError, unsupported, used_at
 from pod_controller.compiler.frontend.sources import user_line
+from pod_proto import marks
 
 Described = tuple[str, dict[str, Any]]  # An op's name and attributes.
 
@@ -84,7 +85,12 @@ def _mosaic(call: Any, symbols: Any) -> Described:
     return "mosaic", attributes
 
 
+def _unknown_constant(call: Any, symbols: Any) -> Described:
+    return "unknown", {"array": call.attributes["backend_config"].value}
+
+
 _RULES: dict[str, Callable[[Any, Any], Described]] = {
+    marks.UNKNOWN_CONSTANT: _unknown_constant,
     "LuDecomposition": lambda call, symbols: ("lu", {}),
     "PartialReduce": _partial_reduce,
     "tpu_custom_call": _mosaic,
