@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PROTO_OUT ?= proto
+# One more than a small machine has cores, since many tests only wait.
+WORKERS ?= 3
 
 .PHONY: install demo test lint proto
 
@@ -18,7 +20,7 @@ demo: install
 	$(BIN)/podsim run --slice v5e-8+wrap examples/train_gpt.py
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(WORKERS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,8 @@
 
 DIR holds `.mlir` files from `stablehlo/testdata` in openxla/stablehlo, loose or in tar archives.
 Each computes a value and compares it with a constant. The pod computes the value, with matmuls at
-`highest` precision, and JAX's CPU backend reads the constant. The status is 1 if under 99% pass.
+`highest` precision, and JAX's CPU backend reads the constant. The status is 1 if any program
+fails that is not known to.
 """
 
 import argparse
@@ -19,7 +20,10 @@ from jax.interpreters.mlir import make_ir_context
 
 import podsim
 
-LEAST_SHARE = 0.99
+# docs/measurements.md says why each fails.
+KNOWN_FAILURES = {"scatter_add_float16_3_5_4_float16_3_2_4.mlir"}
+if jax.__version_info__ >= (0, 12):
+    KNOWN_FAILURES.add("cosh_float32_20_20_chlo.mlir")
 
 
 def ulps(actual, expected):
@@ -122,14 +126,16 @@ def main():
     if not found:
         parser.error(f"{folder} holds no .mlir file, and no tar archive of them")
     jax.config.update("jax_enable_x64", True)
-    failed = 0
+    jax.config.update("jax_disable_most_optimizations", True)  # The CPU only reads constants.
+    failed = set()
     with podsim.launch("v5e-1").attach():
         for name, text in found:
             if reason := failure(text):
-                failed += 1
+                failed.add(name)
                 print(f"{name}: {reason}", flush=True)
-    print(f"{len(found) - failed} passed, {failed} failed")
-    sys.exit(len(found) - failed < LEAST_SHARE * len(found))
+    print(f"{len(found) - len(failed)} passed, {len(failed)} failed")
+    if new := sorted(failed - KNOWN_FAILURES):
+        sys.exit(f"These are not known to fail: {', '.join(new)}")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,53 @@
 """Pods take seconds to start, so tests share them, and attach the one that they ask for."""
 
 import contextlib
+import random
 
 import jax
 import pytest
 
 import podsim
 from pod_controller.compiler import process
+from pod_proto import pod_pb2
 
 jax.config.update("jax_num_cpu_devices", 8)  # For references that need a mesh.
+# References are small, so optimising them would take far longer than running them.
+jax.config.update("jax_disable_most_optimizations", True)
 
 # Some tests partition in this process, where each reference compiled for the CPU counts as well.
 process.MOST_PROGRAMS = 8192
+
+
+# Tests in these mostly wait for jobs, faults and deadlines, so they get a pod and a worker apart.
+WAITING = ("tests/jobs/", "tests/monitoring/", "test_failures.py", "test_service_commands.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="run the tests in a random order")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.option.shuffle is not None:
+        random.Random(config.option.shuffle).shuffle(items)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def group_of(item):
+    """A group runs on one worker, which then starts its pod or makes its references only once."""
+    if "pods" not in item.fixturenames:
+        return item.path.stem
+    is_waiting = any(place in item.nodeid for place in WAITING)
+    return "waiting" if is_waiting or "small_service" in item.fixturenames else "computing"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """`podsim up` must not meet the jobs of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -27,9 +63,20 @@ def pods():
         yield get
 
 
+@contextlib.contextmanager
+def borrowed(pod):
+    """A job that one test leaves running would add to what the next one counts."""
+    yield pod
+    client = pod._client
+    for status in client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs:
+        if status.state in ("queued", "running"):
+            pod.job(status.id).cancel()
+
+
 @pytest.fixture
 def service(pods):
-    return pods("v5e-8+wrap")
+    with borrowed(pods("v5e-8+wrap")) as pod:
+        yield pod
 
 
 @pytest.fixture
@@ -47,7 +94,8 @@ def small_chip(tmp_path_factory):
 @pytest.fixture
 def small_service(pods, small_chip):
     """Four chips without wraparound, of two devices that have 64 MiB of HBM and 256 KiB of VMEM."""
-    return pods("v3-8", chip=small_chip, transport="grpc")
+    with borrowed(pods("v3-8", chip=small_chip, transport="grpc")) as pod:
+        yield pod
 
 
 @pytest.fixture

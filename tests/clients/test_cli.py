@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from helpers import ROOT, podsim_command, write_script
+from helpers import ROOT, podsim_command, podsim_process, write_script
 
 
 def test_slices_describes_one():
-    described = json.loads(podsim_command("slices", "V5P-8", "--json").stdout)
+    described = json.loads(podsim_process("slices", "V5P-8", "--json").stdout)
     expected = {"name": "v5p-8", "generation": "v5p", "chips": 4, "devices": 4}
     assert described.items() >= expected.items()
     assert (described["topology"], described["wraparound"]) == ([2, 2, 1], [False] * 3)
@@ -30,7 +30,7 @@ def test_slices_lists_many():
         (["run", "--slice", "v5e-8", "-m", "missing"], "no module 'missing'"),
         (["run", "--slice", "v5e-8", "--num-slices", "0", __file__], "1 or more"),
         (["run", "--slice", "v5e-8", "--chip", "missing.toml", __file__], "missing.toml"),
-        (["run", "--slice", "v5e:900x900", __file__], "too little RAM"),
+        (["run", "--slice", "v5e:256x256", __file__], "too little RAM"),
         (["run", __file__], "--slice"),
     ],
 )
@@ -59,7 +59,7 @@ def test_a_script_runs_as_it_would_under_python(tmp_path):
     )
     environment = os.environ | {"PYTHONPATH": "site", "http_proxy": "http://127.0.0.1:1"}
     arguments = ("run", "--slice", "v5e-1", script, "--slice", "-m")
-    result = podsim_command(*arguments, cwd=tmp_path, env=environment, input="typed\n")
+    result = podsim_process(*arguments, cwd=tmp_path, env=environment, input="typed\n")
     assert (
         result.stdout == "__main__ ['--slice', '-m'] typed theirs site\nTPU v5 lite cpu float64\n"
     )
@@ -71,7 +71,7 @@ def test_a_script_runs_as_it_would_under_python(tmp_path):
 @pytest.mark.slow
 def test_a_module_runs_and_is_told_if_it_ignores_the_pod(tmp_path):
     write_script(tmp_path, "import sys; print(sys.argv[1:])", "idle.py")
-    result = podsim_command("run", "--slice", "v4:1x1x1", "-m", "idle", "-x", cwd=tmp_path)
+    result = podsim_process("run", "--slice", "v4:1x1x1", "-m", "idle", "-x", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (0, "['-x']\n")
     assert "never used the pod" in result.stderr
 

@@ -185,7 +185,7 @@ def test_a_users_own_step_is_planned_as_a_job_would_be_sharded(service):
     plans = podsim.plan(task.step, *shapes, slices=["v5e-8+wrap", "v4-8"])
     assert [each.seconds for each in plans] == sorted(each.seconds for each in plans)
     best = next(each for each in plans if each.slice == "v5e-8+wrap")
-    job = task.submit(service, steps=1)
+    job = task.submit(service, steps=1, strategy="auto")
     assert best.seconds == job.report().programs[0].seconds
     assert dataclasses.asdict(best)["dollars_per_step"] == pytest.approx(
         8 * 1.2 * best.seconds / 3600

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import io
 import itertools
 import json
 import stat
@@ -15,12 +14,12 @@ import pytest
 
 import podsim
 import training
-from helpers import PODSIM, ROOT, eventually, is_alive, podsim_command, write_script
+from helpers import PODSIM, ROOT, eventually, is_alive, podsim_command, podsim_process, write_script
 from pod_controller.api import PodService
 from pod_controller.jobs.store import Store
 from pod_proto import channels, pod_pb2
 from pod_proto.settings import Settings
-from podsim import _cli, _folders
+from podsim import _folders
 
 
 @pytest.fixture(autouse=True)
@@ -29,25 +28,14 @@ def state_home(tmp_path, monkeypatch):
     return tmp_path / "state"
 
 
-@pytest.fixture
-def command(monkeypatch):
-    """Runs `podsim` in this process, on a Latin-1 terminal."""
-
-    def run(*arguments, status=0):
-        streams = [io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True) for _ in "12"]
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
-            patch.setattr(sys, "argv", ["podsim", *map(str, arguments)])
-            patch.setattr(sys, "stdout", streams[0])
-            patch.setattr(sys, "stderr", streams[1])
-            _cli.main()
-        shown, said = (each.buffer.getvalue().decode("latin-1") for each in streams)
-        assert exit.value.code == status, said
-        return shown, said
-
-    return run
+def command(*arguments, status=0):
+    """On a Latin-1 terminal."""
+    result = podsim_command(*arguments, encoding="latin-1")
+    assert result.returncode == status, result.stderr
+    return result.stdout, result.stderr
 
 
-def test_jobs_faults_and_status(service, command):
+def test_jobs_faults_and_status(service):
     at = "--address", service.address.replace("127.0.0.1", "localhost")
     job = training.counter().submit(service, steps=10**6, name="[red]\x1b[2Jé错", strategy="dp")
     try:
@@ -92,7 +80,7 @@ def test_jobs_faults_and_status(service, command):
         (["up", "--slice", "v5e-1", "--ephemeral", "--ray-address", "127.0.0.1:1"], "not join"),
     ],
 )
-def test_a_mistake_gets_a_message_and_status_2(service, command, state_home, arguments, complaint):
+def test_a_mistake_gets_a_message_and_status_2(service, state_home, arguments, complaint):
     given = {"POD": service.address, "PORT": service.address.rpartition(":")[2]}
     shown, said = command(*(given.get(each, each) for each in arguments), status=2)
     assert (shown, complaint in said, state_home.exists()) == ("", True, False), said
@@ -119,7 +107,7 @@ def pretend_pod(tmp_path, monkeypatch):
     assert {process.returncode for process in processes} == {0}
 
 
-def test_down_spares_what_is_not_its_to_end(pretend_pod, command):
+def test_down_spares_what_is_not_its_to_end(pretend_pod):
     pretend_pod(1, is_stale=True)
     assert "no pod at" in command("down", "--address", "127.0.0.1:1", status=2)[1]
     pretend_pod(2, for_script=True)
@@ -178,11 +166,11 @@ def family_of(address):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_a_job_outlives_its_pod_however_that_ends(state_home, command):
+def test_a_job_outlives_its_pod_however_that_ends(state_home):
     started = []
 
     def up(*options):
-        result = podsim_command("up", "--slice", "v5e-1", *options)
+        result = podsim_process("up", "--slice", "v5e-1", *options)
         assert result.returncode == 0, result.stderr
         started.extend(family_of(result.stdout.strip()))
         return result.stdout.strip(), result.stderr

@@ -120,7 +120,7 @@ def hosts():
             made.dismantle()
 
 
-UP = *PODSIM, "up", "--ray-address", f"{HEAD}:6379"
+UP = *PODSIM, "up", "--ephemeral", "--ray-address", f"{HEAD}:6379"
 
 CLIENT = """
 import json, sys, jax, podsim, training

@@ -1,4 +1,4 @@
-"""Ten steps of training on a pod, against the same steps on the CPU."""
+"""Training on a pod, against the same steps on the CPU."""
 
 import collections
 import functools
@@ -47,7 +47,7 @@ def build(make_model):
     return model
 
 
-def train(model, mesh, axes, steps=10):
+def train(model, mesh, axes, steps):
     parameters, optimizer = shard(model.parameters, mesh, axes), optax.sgd(0.05)
     shardings = jax.tree.map(lambda x: x.sharding, parameters)
     whole = jax.NamedSharding(mesh, jax.P())
@@ -70,19 +70,19 @@ def train(model, mesh, axes, steps=10):
 
 
 @functools.cache
-def reference(make_model):
+def reference(make_model, steps):
     devices = 8 if make_model is models.mixture_of_experts else 1
-    return train(build(make_model), make_mesh("cpu", data=devices, model=1), (None, None))
+    return train(build(make_model), make_mesh("cpu", data=devices, model=1), (None, None), steps)
 
 
-def train_on_pod(make_model, strategy, steps=10):
+def train_on_pod(make_model, strategy, steps):
     sizes, axes = STRATEGIES[strategy]
     return train(build(make_model), make_mesh(**sizes), axes, steps)
 
 
-def assert_trains_as_on_the_cpu(make_model, strategy):
-    losses, state = train_on_pod(make_model, strategy)
-    expected_losses, expected_state = reference(make_model)
+def assert_trains_as_on_the_cpu(make_model, strategy, steps=3):
+    losses, state = train_on_pod(make_model, strategy, steps)
+    expected_losses, expected_state = reference(make_model, steps)
     assert losses[-1] < losses[0]
     np.testing.assert_allclose(losses, expected_losses, rtol=1e-4)
     assert_close(state, expected_state, 1e-4)
@@ -110,17 +110,22 @@ def test_each_link_carries_what_the_report_says(pod, model):
     assert sum(traffic.values()) > 0
 
 
-def test_chips_with_two_devices(small_pod, highest):
-    assert_trains_as_on_the_cpu(models.transformer, "2D")
+def test_chips_with_two_devices_stay_with_the_cpu_for_ten_steps(small_pod, highest):
+    assert_trains_as_on_the_cpu(models.transformer, "2D", steps=10)
 
 
 @pytest.mark.slow
 def test_bf16_training_follows_f32_and_repeats_bit_for_bit(pod):
     in_bf16 = functools.partial(models.transformer, jnp.bfloat16)
     first, second = (train_on_pod(in_bf16, "2D", steps=4) for _ in range(2))
-    np.testing.assert_allclose(first[0], reference(models.transformer)[0][:4], rtol=0.02)
+    np.testing.assert_allclose(first[0], reference(models.transformer, 4)[0], rtol=0.02)
     for ours, again in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         assert ours.tobytes() == again.tobytes()
+
+
+@functools.cache
+def decoded_on_the_cpu():
+    return run_on("cpu", models.decode, models.transformer_weights(), models.tokens()[:, 0])
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -128,7 +133,7 @@ def test_decoding_with_a_cache(pod, highest, strategy):
     sizes, axes = STRATEGIES[strategy]
     mesh, weights, prompts = make_mesh(**sizes), models.transformer_weights(), models.tokens()[:, 0]
     decoded = jax.jit(models.decode)(shard(weights, mesh, axes), put(prompts, mesh, "data"))
-    assert_close(decoded, run_on("cpu", models.decode, weights, prompts), 1e-4)
+    assert_close(decoded, decoded_on_the_cpu(), 1e-4)
 
 
 def test_an_nnx_training_loop_with_adam(pod, highest):

@@ -1,5 +1,7 @@
 """The controller's shardings give single-device results, with textbook traffic and memory."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,11 @@ from podsim import _submission
 MESH = {"data": 2, "fsdp": 2, "tensor": 2}
 
 
+@functools.cache
+def on_cpu(model):
+    return model().on_cpu(seed=3)
+
+
 @pytest.mark.parametrize(
     ("model", "strategy"),
     [
@@ -32,7 +39,7 @@ def test_a_strategy_gives_the_losses_of_one_device(service, highest, model, stra
     task = model()
     before = link_bytes(service)
     job = task.submit(service, strategy=strategy, seed=3)
-    state, expected = task.on_cpu(seed=3)
+    state, expected = on_cpu(model)
     np.testing.assert_allclose(training.losses(job), expected, rtol=1e-4)
     result = job.result()
     assert result["key"] == state["key"]
@@ -165,7 +172,7 @@ def test_auto_takes_what_fits_when_dp_does_not(small_service):
     task = training.mlp((1024,) * 9, examples=16)
     with pytest.raises(podsim.PodsimError, match=r"does not fit.*data=8.*64\.00 MiB.*'auto'"):
         task.submit(small_service, strategy="dp")
-    job = task.submit(small_service, steps=1)
+    job = task.submit(small_service, steps=1, strategy="auto")
     assert np.isfinite(training.losses(job)).all()
     best, *losers = job.report().sharding.candidates
     assert (best.chosen, best.fits, best.seconds) == (True, True, job.report().programs[0].seconds)

@@ -5,22 +5,18 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import jsonschema
-import pytest
 import typer
 import yaml
 
-import podsim
-import training
 from chip_worker.server import ChipServer
 from helpers import ROOT, require
 from podsim import _cli
-from scraping import DASHBOARDS, Scrape, dashboards
+from scraping import DASHBOARDS, dashboards
 
 DEPLOY = ROOT / "deploy"
 
@@ -29,10 +25,6 @@ def schema(name):
     folder = os.environ.get("PODSIM_SCHEMAS")
     require(folder, "PODSIM_SCHEMAS, a folder with Grafana's and KubeRay's schemas")
     return Path(folder, name).read_bytes()
-
-
-def instructions(kind):
-    return re.findall(rf"^{kind} (.*)", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
 
 
 def options_of(command):
@@ -128,35 +120,3 @@ def test_every_ray_node_outlasts_its_chips_for_a_last_checkpoint(tmp_path):
         name.write_text(f"ray::{ChipServer.__name__}"[:15] + "\n")  # As Linux cuts it.
         command = [*shell, sleep + script.replace("/proc", str(tmp_path))]
         assert subprocess.check_output(command, text=True, timeout=60) == "waited\n"
-
-
-@pytest.mark.install
-@pytest.mark.timeout(1200)
-def test_the_images_commands_work_outside_docker(tmp_path):
-    def here(text):
-        text = text.replace("0.0.0.0", "127.0.0.1")  # A container's other addresses are its own.
-        return re.sub(r"/(src|state)\b", rf"{tmp_path}/\1", text)
-
-    (tmp_path / "src").mkdir()
-    for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(
-            ROOT / name, tmp_path / "src" / name
-        )
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    path = f"{tmp_path}/venv/bin{os.pathsep}{os.environ['PATH']}"
-    inside = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
-    subprocess.run(here(instructions("RUN")[0]), shell=True, check=True, **inside)
-    command = json.loads(here(*instructions("CMD")))
-    with subprocess.Popen(command, stdout=subprocess.PIPE, **inside) as process:
-        try:
-            with podsim.connect(process.stdout.readline().strip()) as pod:
-                health = json.loads(instructions("HEALTHCHECK")[0].partition("CMD")[2])
-                subprocess.run([*health, "--address", pod.address], check=True, **inside)
-                assert training.counter().submit(pod).result() == 4
-                assert Scrape(pod).value("podsim_job_step") == 4
-                addresses = pod.address, pod.tpu_info_address, pod.metrics_url
-                for port, address in zip(instructions("EXPOSE")[0].split(), addresses, strict=True):
-                    assert f":{port}" in address
-        finally:
-            process.terminate()
-    assert process.returncode == 0

@@ -73,8 +73,8 @@ def test_an_array_that_fits_hbm_but_not_ram_is_refused(pod):
 
 
 def test_a_slice_that_the_host_cannot_hold_is_refused():
-    with pytest.raises(podsim.PodsimError, match=r"RAM to emulate v5e:500x500.*at most \d+ chips"):
-        podsim.launch("v5e:500x500")
+    with pytest.raises(podsim.PodsimError, match=r"RAM to emulate v5e:256x256.*at most \d+ chips"):
+        podsim.launch("v5e:256x256")
 
 
 def test_many_small_arrays_are_refused_too(monkeypatch):

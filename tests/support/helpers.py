@@ -1,17 +1,24 @@
 """What several test files share."""
 
+import contextlib
+import io
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import psutil
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
+
+from podsim import _cli
 
 ROOT = Path(__file__).parents[2]
 PODSIM = [sys.executable, "-m", "podsim"]
@@ -107,7 +114,8 @@ def is_alive(process):
         return False
 
 
-def eventually(condition, seconds=10, pause=0.05):
+def eventually(condition, seconds=60, pause=0.05):
+    """The default deadline only ends a hang. Give `seconds` where podsim promises a time."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -126,7 +134,39 @@ def write_script(folder, text, name="script.py"):
     return str(path)
 
 
-def podsim_command(*arguments, **options):
+def podsim_command(*arguments, encoding="utf-8"):
+    """As `podsim_process`, but in this process, which has imported everything already."""
+    words, handler, status = list(map(str, arguments)), signal.getsignal(signal.SIGTERM), 0
+    with captured("stdout", 1, encoding) as output, captured("stderr", 2, encoding) as errors:
+        try:
+            with mock.patch.object(sys, "argv", ["podsim", *words]):
+                _cli.main()
+        except SystemExit as ending:
+            status = ending.code
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    return subprocess.CompletedProcess(words, status, output.getvalue(), errors.getvalue())
+
+
+@contextlib.contextmanager
+def captured(name, descriptor, encoding):
+    """What this process and its children write to a stream, once the block has ended."""
+    text, earlier = io.StringIO(), os.dup(descriptor)
+    with (
+        tempfile.TemporaryFile("a+", encoding=encoding) as file,
+        mock.patch.object(sys, name, file),
+    ):
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield text
+        finally:
+            os.dup2(earlier, descriptor)
+            os.close(earlier)
+            file.seek(0)
+            text.write(file.read())
+
+
+def podsim_process(*arguments, **options):
     return subprocess.run(
         [*PODSIM, *map(str, arguments)], capture_output=True, text=True, **options
     )

@@ -22,9 +22,8 @@ class Task:
     data: Any
 
     def submit(self, pod, **options):
-        return pod.submit(
-            self.step, self.state, self.data, **{"steps": 4, "batch_size": 16} | options
-        )
+        defaults = {"steps": 4, "batch_size": 16, "strategy": "dp"}  # "auto" compiles every mesh.
+        return pod.submit(self.step, self.state, self.data, **defaults | options)
 
     def on_cpu(self, steps=4, batch_size=16, seed=0):
         """The final state and the losses, with batches drawn as docs/jobs.md says."""
