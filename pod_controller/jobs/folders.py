@@ -45,14 +45,18 @@ def claim_first_free(first: Path) -> tuple[Path, IO[str]]:
 
 
 def _try_to_claim(folder: Path) -> IO[str] | None:
-    require_known_format(folder, _peek_at_format(folder / DATABASE))
+    file = folder / "jobs.lock"
+    if not file.exists():  # No pod is there, and a folder that is refused must gain no file.
+        require_known_format(folder, _peek_at_format(folder / DATABASE))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock = (folder / "jobs.lock").open("a")
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
-        return None
+    with contextlib.ExitStack() as on_failure:
+        lock = on_failure.enter_context(file.open("a"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        require_known_format(folder, _peek_at_format(folder / DATABASE))
+        on_failure.pop_all()
     return lock
 
 
@@ -68,9 +72,12 @@ def require_known_format(folder: Path, version: int) -> None:
 def _peek_at_format(file: Path) -> int:
     """Changes no byte, whereas opening a database replays its log and makes files beside it.
 
-    It is 0 if the file cannot be read, which the real opening then explains.
+    It is 0 if the file cannot be read, which the real opening then explains. It ignores SQLite's
+    locks, so it is not for a folder that a pod is using.
     """
-    if file.with_name(f"{file.name}-wal").exists():  # The log may hold a newer header.
+    log = file.with_name(f"{file.name}-wal")
+    # The log may hold a newer header. SQLite would delete an empty one.
+    if log.exists() and log.stat().st_size:
         uri = f"{file.absolute().as_uri()}?mode=ro&vfs=unix-none"
         with (
             contextlib.suppress(sqlite3.Error),

@@ -58,6 +58,16 @@ def test_pods_take_the_first_free_folders_and_keep_them_private(tmp_path):
     assert {stat.S_IMODE(x.stat().st_mode) for x in (first.parent, *claims)} == {0o700}
 
 
+def test_a_second_pod_leaves_the_log_of_an_idle_first_one_alone(tmp_path):
+    first = Store(tmp_path / "first", or_next_free=True)
+    first.statuses()
+    assert (first.folder / "jobs.sqlite-wal").stat().st_size == 0
+    assert Store(first.folder, or_next_free=True).folder != first.folder
+    add_job(first, "later", 1)
+    after_a_crash = shutil.copytree(first.folder, tmp_path / "copy")
+    assert [status.id for status in Store(after_a_crash).statuses()] == ["later"]
+
+
 def test_a_folder_that_is_named_is_not_shared(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "_LOCK_SECONDS", 0)
     with folders.claim(tmp_path), pytest.raises(PodError, match="Another pod is using the state"):
