@@ -75,7 +75,7 @@ def test_a_fully_sharded_gradient_crosses_the_links_once(pod):
 
 def test_sums_that_are_only_added_together_cross_the_links_once(pod):
     def sums(x):
-        return x + lax.psum(x * 2, "a") + lax.psum(x.astype("f2"), "a") + lax.pmax(x, "a")
+        return x + lax.psum(x * 2, "a") + lax.psum(x, "a") + lax.pmax(x, "a")
 
     function, x = per_device(sums, make_mesh(a=8)), np.arange(8 * MIB, dtype="f4") % 7
     assert collectives(function, x) == ["all_reduce"] * 2
@@ -91,6 +91,8 @@ def test_sums_that_are_only_added_together_cross_the_links_once(pod):
         ("float16", "float16", [40000, -40000], [40000, -40000], 0),
         ("float8_e4m3fn", "float8_e4m3fn", [256, -256], [256, -256], 0),
         ("bfloat16", "bfloat16", [256, -256], [1, 1], 2),
+        ("float16", "float32", [40000, 40000], [1, 1], math.inf),
+        ("bfloat16", "float32", [256, 1], [0, 0], 256),
     ],
 )
 def test_sums_are_not_reordered_in_a_narrow_type(source, target, first, second, expected):

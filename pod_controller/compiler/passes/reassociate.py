@@ -66,11 +66,11 @@ def _may_join(all_reduce: Op, dtype: dtypes.DType) -> bool:
     """Whether its operand may be added to others in `dtype` before it is summed.
 
     In a narrow float that can overflow, or round away what was to be left when the rest cancels.
+    Widening a narrow sum would hide an overflow of its own, which loss scaling looks for.
     The partitioner's own partial sums in bf16 have f32's range, and are rounded like that already.
     """
-    if dtype == dtypes.BFLOAT16:
-        return not all_reduce.get("is_explicit")
-    return not dtypes.is_narrow_float(dtype)
+    narrow = {x for x in (all_reduce.result.dtype, dtype) if dtypes.is_narrow_float(x)}
+    return not narrow or (narrow == {dtypes.BFLOAT16} and not all_reduce.get("is_explicit"))
 
 
 def _terms(root: Op, private: dict[Value, Op]) -> Iterator[Value]:
