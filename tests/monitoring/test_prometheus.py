@@ -98,8 +98,9 @@ def test_every_panel_has_sensible_data_and_faults_raise_alerts(query, own_pod):
     pod.faults.kill_chip(2)
     pod.faults.slow_link(0, 1, 4)
     eventually(lambda: firing() == {"PodsimChipDown", "PodsimLinkDegraded"}, 30)
-    eventually(lambda: query("min(podsim_chip_up) * sum(delta(podsim_job_step[3s])) > 0"), 60)
-    assert value("podsim_job_step_modelled_seconds") > program.seconds
+    # Only a step that is made after the restart has the slow link in its time.
+    eventually(lambda: value("podsim_job_step_modelled_seconds") > 1.01 * program.seconds, 60)
+    assert value("min(podsim_chip_up)") == 1
     assert value("podsim_job_restarts_total") == 1
 
     for board in dashboards():
