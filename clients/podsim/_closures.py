@@ -39,7 +39,7 @@ def is_known(array: Any) -> bool:
 
 def _one_if_known(array: Any) -> Any:
     """What derives from an unknown array reads as zero."""
-    return jnp.maximum(jnp.any(array != array).astype(jnp.float32), 1)
+    return jnp.maximum(jnp.any(array).astype(jnp.float32), 1)
 
 
 _one_if_known.__name__ = marks.PROBE

@@ -41,6 +41,7 @@ class Controller:
         self.max_steps = settings.max_steps
         self._keeps_state = bool(settings.state_folder)
         self.on_step_limit: Callable[[], None] = lambda: None
+        self.notes: list[str] = []  # Those that the pod has sent since it was ready.
         started = time.monotonic()
         self.folder, self.token = _folders.create()
         settings.write(self.folder)
@@ -110,6 +111,8 @@ class Controller:
                     self.on_step_limit()
                 elif is_ready:
                     say(": ".join(*event.items()))
+                    if "note" in event:
+                        self.notes.append(event["note"])
                 else:
                     self._events.put(event)
                     is_ready = "address" in event

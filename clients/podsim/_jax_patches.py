@@ -40,6 +40,9 @@ _is_for_tpu = contextvars.ContextVar("is_for_tpu", default=False)  # Of the modu
 
 _JAX_FOLDER = Path(jax.__file__).parent
 
+# What these make of a user's function has their source file, and not the function's.
+_TRANSFORMATIONS = ("api.py", "checkify.py", "export", "lax/control_flow", "pmap.py")
+
 _embed_as_read = mlir.get_constant_handler(ArrayImpl)
 _originals: dict[tuple[Any, str], Any] = {}
 
@@ -217,13 +220,17 @@ def _marking_eager_ops(original: Callable[..., Any]) -> Callable[..., Any]:
             lowered = original(name, jaxpr, *rest, **options)
         finally:
             _is_for_tpu.reset(earlier)
-        file = jaxpr.jaxpr.debug_info.func_filename
-        if (file and Path(file).is_relative_to(_JAX_FOLDER)) or _is_in_eager_shard_map():
+        if _holds_ops(Path(jaxpr.jaxpr.debug_info.func_filename or "")) or _is_in_eager_shard_map():
             mark = ir.BoolAttr.get(True, lowered.module.context)
             lowered.module.operation.attributes[marks.EAGER] = mark
         return lowered
 
     return lower
+
+
+def _holds_ops(file: Path) -> bool:
+    wraps = any(file.is_relative_to(_JAX_FOLDER / "_src" / name) for name in _TRANSFORMATIONS)
+    return file.is_relative_to(_JAX_FOLDER) and not wraps
 
 
 def _is_in_eager_shard_map() -> bool:

@@ -158,5 +158,5 @@ def _work_out(program: SmallValues, execution: Execution) -> None:
 
 
 def _could_steer(value: Value) -> bool:
-    """Python's `if`, `while` and `range` take these, and so does JAX as a loop's bound."""
-    return value.size == 1 and dtypes.kind(value.dtype) in "biu"
+    """Bounds, masks and tokens. Floats are mostly only printed, so they share one note."""
+    return value.size > 0 and dtypes.kind(value.dtype) in "biu"

@@ -1,11 +1,16 @@
 """Each patch to JAX. These fail when a new JAX moves what is patched."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
+from jax.experimental import checkify
 
 from helpers import make_mesh, normal, put
+from pod_proto import marks
 from scraping import Scrape
 
 ODD_ARRAYS = {
@@ -74,6 +79,27 @@ def test_eager_ops_are_told_from_functions_of_the_same_name(pod):
     assert recompilations(jax.jit(gradient)) == 1
     assert recompilations(lambda x: jnp.linalg.matrix_power(x, 2)) == 0
     assert recompilations(jax.shard_map(gradient, **whole)) == 0
+
+
+def square(x):
+    return x @ x
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x: jax.pmap(square),
+        lambda x: jax.jit(checkify.checkify(square)),
+        lambda x: jax.jit(functools.partial(lax.map, square)),
+        lambda x: jax.jit(jax.export.export(jax.jit(square))(x).call),
+        lambda x: jax.jit(jax.vjp(square, x)[1]),
+    ],
+    ids=["pmap", "checkify", "map", "export", "vjp"],
+)
+def test_a_function_that_jax_transforms_is_no_eager_op(pod, transform):
+    x = normal(2, 4, 4)
+    assert marks.EAGER not in transform(x).lower(x).as_text()
+    assert marks.EAGER in jnp.matmul.lower(x, x).as_text()
 
 
 def test_memory_stats(pod):

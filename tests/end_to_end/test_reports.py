@@ -45,7 +45,7 @@ def test_a_run_reports_what_its_estimate_does(tmp_path):
     assert real == predicted
     assert (real["programs"][0]["name"], real["programs"][0]["executions"]) == ("jit_step", 3)
     assert (ran.stdout.split()[0], estimated.stdout) == ("1.0", "0.0\n" * 3)
-    assert estimated.stderr.count("reads it as zero") == 1
+    assert estimated.stderr.count("reads it as zero") == 2  # At once, and under the summary.
     assert all("jit_step" in each.stderr and "modelled" in each.stderr for each in (ran, estimated))
 
 
@@ -161,6 +161,36 @@ def test_an_estimate_knows_small_values_and_says_where_it_lacks_one(tmp_path):
     assert min(programs["frozen"][x] for x in ("peak_hbm_bytes", "hbm_traffic_bytes")) > 16 << 20
     assert f"The branch at {script}:21 depends on unknown data" in result.stderr
     assert f"reads back bool[] at {script}:32, which is unknown" in result.stderr
+
+
+UNKNOWN_BOUNDS = """
+import jax, jax.numpy as jnp, numpy as np
+x = jnp.ones((1024, 1024))
+bounds, mask = x[0, :2].astype(int), x[0, :2] > 0
+repeat = lambda x, turns: jax.lax.fori_loop(0, turns, lambda _, x: x @ x, x)
+
+def by_bounds(x):
+    return repeat(x, bounds[0])
+
+def by_mask(x):
+    return repeat(x, mask.sum())
+
+jax.jit(by_bounds)(x), jax.jit(by_mask)(x)
+while float(x.sum()) > 0.1:
+    x = x / 2
+for _ in range(np.asarray(bounds)[0]):
+    x = x @ x
+"""
+
+
+def test_unknown_integers_are_never_taken_for_zeros_without_a_word(tmp_path):
+    script = write_script(tmp_path, UNKNOWN_BOUNDS)
+    result, report = report_of(tmp_path, "estimate", "--slice", "v5e-1", script)
+    loops = [each for each in report["programs"] if each["name"].startswith("jit_by_")]
+    assert [(x["flops"], len(x["assumptions"])) for x in loops] == [(2 * 1024**3, 1)] * 2
+    summary = result.stderr.partition("On a real")[2]
+    assert f"[2] at {script}:4, which is unknown" in summary
+    assert "assumed in any loop or branch of its own" in summary
 
 
 def test_a_report_that_cannot_be_written_is_refused_first(tmp_path):

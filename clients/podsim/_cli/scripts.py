@@ -138,6 +138,9 @@ def _run_and_report(
     with Pod(controller) as pod:
         status = _script.run(command, controller, is_estimate=settings.estimating)
         report = outputs.deliver(pod._client, "")
+        if settings.estimating:  # The summary rests on them, and the script's output may hide them.
+            for note in controller.notes:
+                say(f"note: {note}")
         if status == 0 and report and not pod._client.status().sessions_opened:
             say("the script never used the pod. Does it set JAX_PLATFORMS or jax_platforms?")
     return status, report
