@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import api_util
-from jax.extend import mlir
+from jax.extend import backend, mlir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from chip_worker.hardware import Slice, parse_slice
@@ -97,11 +97,13 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes
 
 
 def request_for(module: bytes, pod: Slice, devices: Sequence[int]) -> CompileRequest:
+    # Newer JAX keeps the option that turns Shardy off, and ignores it.
+    build = backend.get_compile_options(num_replicas=1, num_partitions=1).executable_build_options
     return CompileRequest(
         module=module,
         slice=pod.to_json(),
         devices=devices,
-        use_shardy=jax.config.values["jax_use_shardy_partitioner"],
+        use_shardy=build.use_shardy_partitioner,
         # What has no sharding gets the one that suits the program, as under jit.
         propagate_to_parameters=[True],
         propagate_to_results=[True],

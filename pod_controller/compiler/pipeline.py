@@ -54,6 +54,8 @@ def compile_program(request: compiler_pb2.CompileRequest) -> compiler_pb2.Compil
         caveats = dict.fromkeys(mosaic.caveat(op) for op in imported.walk() if op.name == "mosaic")
         for listed in (compiled.assumptions, compiled.warnings):
             listed.extend(filter(None, caveats))
+    if len(compiled.devices) > 1 and not request.use_shardy:
+        compiled.warnings.extend(repairs.unrepaired(imported))
     pod, devices = Slice.from_json(request.slice), np.array(compiled.devices)
     # A TPU's compiler knows nothing of faults, so they change the time and never the plan.
     network = Network(pod.repaired(), devices)

@@ -16,6 +16,7 @@ from chip_worker.network import collectives
 from pod_controller.compiler import memory, pipeline
 from pod_controller.compiler.frontend import importer, partition, repairs, sources
 from pod_proto.compiler_pb2 import CompileRequest
+from podsim import _estimate
 
 
 def compile_sharded(function, shape, *spec, **sizes):
@@ -66,6 +67,23 @@ def test_an_ordinary_program_needs_no_repair(monkeypatch):
     repaired = compile_sharded(step, (8, 4, 16), "a", None, "b", a=4, b=2)
     monkeypatch.setattr(repairs, "repair", lambda module, artifact, use_shardy: artifact)
     assert compile_sharded(step, (8, 4, 16), "a", None, "b", a=4, b=2).parts == repaired.parts
+
+
+@pytest.mark.parametrize("asks_for_shardy", [True, False])
+def test_what_cannot_be_repaired_without_shardy_is_named(asks_for_shardy):
+    def scatter(x):
+        return x.at[x[:, 0].astype(int)].add(1)
+
+    rows = jax.NamedSharding(AbstractMesh((4,), ("a",), (AxisType.Auto,)), jax.P("a"))
+    x = jax.ShapeDtypeStruct((8, 4), jnp.float32, sharding=rows)
+    jax.config.update("jax_use_shardy_partitioner", asks_for_shardy)
+    try:
+        request = _estimate.request_on_mesh(scatter, [x], parse_slice("v5e-4"))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    warnings = pipeline.compile_program(request).warnings
+    assert request.use_shardy == (asks_for_shardy or jax.__version_info__ >= (0, 12))
+    assert any(f"the scatter at {__file__}" in each for each in warnings) != request.use_shardy
 
 
 @pytest.mark.parametrize("spec", [("a",), ("a", "b")])

@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
+from chip_worker.errors import used_at
+from chip_worker.program import Block
 from pod_controller.compiler.frontend import attributes, convolutions, halos, splits, widening
 from pod_controller.compiler.frontend.splits import Split
 
@@ -30,6 +32,16 @@ def repair(module: Any, artifact: bytes, *, use_shardy: bool) -> bytes:
     if not any(changes):
         return artifact
     return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+
+
+def unrepaired(program: Block) -> list[str]:
+    """Warnings for a program that was partitioned without Shardy."""
+    suspects = (op for op in program.walk() if op.name in ("scatter", "convolution"))
+    return [
+        f"With jax_use_shardy_partitioner off, XLA's partitioner can get the {name}{used_at(line)} "
+        "wrong, on any backend, and podsim cannot repair it. Turn that option on."
+        for name, line in dict.fromkeys((op.name, op.source) for op in suspects)
+    ]
 
 
 def _apply_rules(module: Any, ops: list[Any]) -> bool:
