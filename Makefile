@@ -4,6 +4,8 @@ BIN = $(VENV)/bin
 PROTO_OUT ?= proto
 # One more than a small machine has cores, since many tests only wait.
 WORKERS ?= 3
+# Tests start hundreds of processes, and each would compile every module that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint proto
 

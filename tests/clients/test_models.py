@@ -44,8 +44,11 @@ def test_blockwise_attention_is_causal_attention(monkeypatch, on_cpu, key_heads)
     ]
 
     def with_gradients(function):
-        result, pull = jax.vjp(function, *inputs)
-        return result, pull(normal(*result.shape, seed=9))
+        def both(*inputs):
+            result, pull = jax.vjp(function, *inputs)
+            return result, pull(normal(*result.shape, seed=9))
+
+        return jax.jit(both)(*inputs)
 
     plain = with_gradients(lambda *x: jax.nn.dot_product_attention(*x, is_causal=True))
     assert_close(with_gradients(_attention.attention), plain, 1e-4)
@@ -53,8 +56,8 @@ def test_blockwise_attention_is_causal_attention(monkeypatch, on_cpu, key_heads)
 
 def test_the_loss_has_the_gradient_of_cross_entropy(on_cpu):
     logits, labels = normal(3, 5, 7), np.arange(15).reshape(3, 5) % 7
-    ours = jax.value_and_grad(lambda x: _transformer._surprise(x, labels).mean())(logits)
-    assert_close(ours, jax.value_and_grad(training.cross_entropy)(logits, labels))
+    ours = jax.jit(jax.value_and_grad(lambda x: _transformer._surprise(x, labels).mean()))(logits)
+    assert_close(ours, jax.jit(jax.value_and_grad(training.cross_entropy))(logits, labels))
 
 
 @pytest.mark.slow
