@@ -306,6 +306,15 @@ def test_convolutions_and_their_gradients(options):
     assert_matches_cpu(with_gradients, normal(4, 7, 6, 4), kernel, tolerance=5e-4)
 
 
+def test_a_convolution_whose_padding_only_shifts_its_input():
+    """JAX 0.10.2's CPU backend gets this wrong, so the reference is NumPy's."""
+    x, kernel = np.round(normal(9, 3, 6) * 3), np.round(normal(2, 3, 3) * 3)
+    shifted = np.pad(x[..., 1:], [(0, 0), (0, 0), (0, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(shifted, 3, -1)
+    result = run_on("tpu", lambda *x: lax.conv_general_dilated(*x, (1,), [(-1, 1)]), x, kernel)
+    np.testing.assert_array_equal(result, np.einsum("bfpw,ofw->bop", windows, kernel))
+
+
 @pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "unsafe_rbg"])
 def test_random_numbers_are_those_of_jax(generator):
     def draw(seed):

@@ -16,8 +16,11 @@ pytestmark = pytest.mark.usefixtures("pod")
 SECONDS = float(os.environ.get("PODSIM_SOAK_SECONDS", 1800))
 FIRST_SEED = int(os.environ.get("PODSIM_SOAK_SEED", 1000))
 
+# Long runs found faults of XLA's partitioner with these.
+FOUND = [5139, 5389, 5440, 5523, 5626]
 
-@pytest.mark.parametrize("seed", range(12))
+
+@pytest.mark.parametrize("seed", [*range(12), *FOUND])
 def test_a_random_program_gives_what_one_device_gives(seed):
     assert Program(seed).first_difference() is None
 

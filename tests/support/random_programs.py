@@ -235,6 +235,10 @@ def convolution(draw, shape):
         "padding": [draw.choice([((width - 1) // 2, width // 2), draw.choices(range(4), k=2)])],
         draw.choice(["lhs_dilation", "rhs_dilation"]): (draw.randint(1, 2),),
     }
+    ((low, high),), reach = options["padding"], (width - 1) * options.get("rhs_dilation", (1,))[0]
+    if low > reach and low + high - 2 * reach in (0, 1):
+        # Its gradient may pad by (-n, n), which one CPU device gets wrong in JAX 0.10.2.
+        options["padding"] = [(low, high + 2)]
 
     def convolve(x, kernel):
         return lax.conv_general_dilated(x.reshape(batch, features, length), kernel, **options)

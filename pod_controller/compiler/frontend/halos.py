@@ -51,8 +51,14 @@ def _select_and_scatter(op: Any) -> Risks:
     return Risks(irregular | padded, _other_than(1, op, "window_dimensions"))
 
 
+def _pad(op: Any) -> Risks:
+    edges = zip(op.attributes["edge_padding_low"], op.attributes["edge_padding_high"], strict=True)
+    cropped = {at for at, both in enumerate(edges) if min(both) < 0}
+    return Risks(cropped | _other_than(0, op, "interior_padding"), set())
+
+
 RULES: dict[str, Callable[[Any], Risks]] = {
-    "stablehlo.pad": lambda op: Risks(_other_than(0, op, "interior_padding"), set()),
+    "stablehlo.pad": _pad,
     "stablehlo.reduce_window": lambda op: Risks(
         _other_than(1, op, "base_dilations"), _other_than(1, op, "window_strides")
     ),

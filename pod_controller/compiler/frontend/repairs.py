@@ -48,12 +48,24 @@ def _apply_rules(module: Any, ops: list[Any]) -> bool:
     if not ops:
         return False
     left = dict(enumerate(ops))
-    for at, given in splits.propagate(module, ops):
-        if at in left and _is_split(given) and _RULES[ops[at].name](ops[at], given):
+    split = [(at, given) for at, given in splits.propagate(module, ops) if _is_split(given)]
+    for at, given in split:
+        if at in left and _RULES[ops[at].name](ops[at], given):
             del left[at]
     if len(left) == len(ops):
-        return False
+        whole = left.keys() - {at for at, _ in split}
+        return _keep_whole(module, [ops[at] for at in sorted(whole) if ops[at].name in _WINDOWED])
     _apply_rules(module, list(left.values()))  # A repair can change how the others are split.
+    return True
+
+
+def _keep_whole(module: Any, ops: list[Any]) -> bool:
+    """These seem not to be split. XLA simplifies before it propagates, and might yet split them."""
+    if not (ops and (mesh := splits.any_mesh(module))):
+        return False
+    for op in ops:
+        shapes = [tuple(value.type.shape) for value in (*op.operands, *op.results)]
+        _pin(op, [Split(shape, ((),) * len(shape), mesh) for shape in shapes])
     return True
 
 
@@ -91,8 +103,11 @@ def _evenly(split: Split) -> Split:
 
 def _scatter(op: Any, given: Sequence[Split]) -> bool:
     """The padding of uneven shards of indices can end up as index 0."""
-    wanted = list(map(_evenly, given))
-    if wanted == list(given):
+    wanted, indices = list(map(_evenly, given)), given[len(op.results)]
+    # XLA may come to another split than the one given, so one that could be uneven is fixed too.
+    sizes = splits.mesh_sizes(next(split.mesh for split in given if split.mesh)).values()
+    could_be_uneven = any(side > 1 and side % size for side in indices.shape[:-1] for size in sizes)
+    if wanted == list(given) and not could_be_uneven:
         return False
     _pin(op, wanted)
     return True
@@ -104,6 +119,15 @@ def _convolution(op: Any, given: Sequence[Split]) -> bool:
         return False
     convolutions.split_by_hand(op, given)
     return True
+
+
+def _gather(op: Any, given: Sequence[Split]) -> bool:
+    """The partitioner fails on slices that it is to split unevenly."""
+    numbers = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
+    *operands, result = given
+    if uneven := set(filter(result.is_uneven, numbers.offset_dims)):
+        _pin(op, [*operands, _whole_along(result, uneven)])
+    return bool(uneven)
 
 
 def _windows(op: Any, given: Sequence[Split]) -> bool:
@@ -157,10 +181,12 @@ def _constant(value: Any) -> int | None:
 
 # With how many operands come before the starts.
 _SLICES = {"stablehlo.dynamic_slice": 1, "stablehlo.dynamic_update_slice": 2}
+_WINDOWED = {*halos.RULES, "stablehlo.convolution"}
 
 _RULES: dict[str, Callable[[Any, Sequence[Split]], bool]] = {
     **dict.fromkeys(_SLICES, _dynamic_window),
     **dict.fromkeys(halos.RULES, _windows),
     "stablehlo.convolution": _convolution,
+    "stablehlo.gather": _gather,
     "stablehlo.scatter": _scatter,
 }

@@ -110,6 +110,12 @@ def manual_axes(op: Any) -> set[str]:
     return names
 
 
+def any_mesh(module: Any) -> str:
+    """The text of one of the module's meshes that has axes, if there is one."""
+    meshes = (str(op.attributes["mesh"]) for op in find_ops(module.operation, ["sdy.mesh"]))
+    return next(filter(mesh_sizes, meshes), "")
+
+
 def mesh_sizes(mesh: str) -> dict[str, int]:
     axes = _SDY.MeshAttr(ir.Attribute.parse(mesh)).axes
     return {axis.name: axis.size for axis in map(_SDY.MeshAxisAttr, axes)}
