@@ -51,7 +51,8 @@ def test_xprof_shows_a_jobs_trace_and_op_profile(service, tmp_path):
     root = tool(file, "op_profile")["byProgram"]
     assert root["metrics"]["rawFlops"] == pytest.approx(8 * 3 * program.flops)
     assert root["metrics"]["flops"] == pytest.approx(program.mxu_utilization, rel=0.01)
-    assert root["metrics"]["rawBytesAccessedArray"][0] == 8 * 3 * program.hbm_traffic_bytes
+    traffic = root["metrics"]["rawBytesAccessedArray"][0]  # XProf works it out in floats.
+    assert round(traffic) == 8 * 3 * program.hbm_traffic_bytes
     waits = sum(x.duration_ns for x in lines["XLA Ops"] if re.search(r"(?<!prefetch)-done", x.name))
     assert waits == pytest.approx(3e9 * program.exposed_comm_seconds, rel=0.1)
     nodes = list(leaves(root))
