@@ -176,8 +176,9 @@ class Session:
         self._drop_if_donated(request.arrays, request.semantics)
 
     def _on_disassemble(self, request: Request.Disassemble) -> None:
-        array = self._passed_on(self._array(request.array), request.semantics)
-        for handle, shard in zip(request.results, array, strict=True):
+        # Newer JAX asks for copies whenever it reads an array back. PjRt makes none, and they
+        # would take HBM and wait for the running program.
+        for handle, shard in zip(request.results, self._array(request.array), strict=True):
             self._keep(handle, [shard])
         self._drop_if_donated([request.array], request.semantics)
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import io_callback
 
 from chip_worker import dtypes
 from chip_worker.hardware import parse_slice
@@ -124,7 +123,7 @@ def test_other_requests_are_answered_while_a_program_runs():
     may_end = threading.Event()
 
     def goes_on(y):
-        return io_callback(lambda _: not may_end.is_set(), jax.ShapeDtypeStruct((), bool), y)
+        return jax.pure_callback(lambda _: not may_end.is_set(), jax.ShapeDtypeStruct((), bool), y)
 
     def work(y):
         return lax.fori_loop(0, 2000, lambda _, y: jnp.cos(y), y)
