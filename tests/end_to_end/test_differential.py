@@ -17,7 +17,7 @@ SECONDS = float(os.environ.get("PODSIM_SOAK_SECONDS", 1800))
 FIRST_SEED = int(os.environ.get("PODSIM_SOAK_SEED", 1000))
 
 # Long runs found faults of XLA's partitioner with these.
-FOUND = [5139, 5389, 5440, 5523, 5626]
+FOUND = [5139, 5389, 5440, 5523, 5626, 6596]
 
 
 @pytest.mark.parametrize("seed", [*range(12), *FOUND])

@@ -15,7 +15,7 @@ from chip_worker.errors import unsupported
 from chip_worker.network import collectives
 from chip_worker.ops import elementwise
 from chip_worker.program import Block, Op, Value
-from pod_controller.compiler.frontend import custom_calls, offload, psums, zeros
+from pod_controller.compiler.frontend import clamps, custom_calls, offload, psums, zeros
 from pod_controller.compiler.frontend.attributes import read_attributes, read_type
 from pod_controller.compiler.frontend.canonical import canonicalize
 from pod_controller.compiler.frontend.sources import user_line
@@ -45,7 +45,7 @@ class _Builder:
         parameters = [read_type(argument.type) for argument in region.blocks[0].arguments]
         results = self._inline(region, parameters)
         block = Block(tuple(parameters), tuple(self._ops), tuple(results))
-        return zeros.fill_with_negative_zero(block)
+        return zeros.fill_with_negative_zero(clamps.drop_needless_clamps(block))
 
     def _inline(self, region: Any, arguments: Sequence[Any]) -> list[Any]:
         (block,) = region.blocks

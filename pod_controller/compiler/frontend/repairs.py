@@ -22,13 +22,11 @@ _SDY: Any = sdy  # Its stubs lack most of its classes' members.
 
 def repair(module: Any, artifact: bytes, *, use_shardy: bool) -> bytes:
     """`artifact`, which is `module` serialized, with its ops repaired. It changes `module`."""
-    ops = splits.find_ops(module.operation, {*widening.RULES, *_RULES})
+    ops = splits.find_ops(module.operation, {*widening.RULES, *_SLICES, *_RULES})
     changes = [widening.RULES[op.name](op) for op in ops if op.name in widening.RULES]
-    if use_shardy:
+    changes += [_clamp_starts(op) for op in ops if op.name in _SLICES]
+    if use_shardy:  # The older propagation cannot be asked how it will split an op.
         changes.append(_apply_rules(module, list(filter(_is_suspect, ops))))
-    else:
-        # The older propagation cannot be asked, which leaves the repair that needs no answer.
-        changes += [_clamp_starts(op) for op in ops if op.name in _SLICES]
     if not any(changes):
         return artifact
     return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
@@ -136,22 +134,18 @@ def _windows(op: Any, given: Sequence[Split]) -> bool:
     return bool(wrong)
 
 
-def _dynamic_window(op: Any, given: Sequence[Split]) -> bool:
-    """A start outside a split dimension is in no shard, where it should be moved inside."""
-    arrays = [split for split in given if split.shape]
-    starts = list(op.operands)[_SLICES[op.name] :]
-    may_miss = [
-        any(split.axes[at] for split in arrays) and _constant(start) not in range(last + 1)
-        for at, (start, last) in enumerate(zip(starts, _last_starts(op), strict=True))
-    ]
-    return any(may_miss) and _clamp_starts(op)
-
-
 def _clamp_starts(op: Any) -> bool:
+    """A start outside a split dimension is in no shard, where it should be moved inside.
+
+    Every start is clamped, however the op seems to be split: `clamps` takes out the needless ones.
+    """
+    is_changed = False
     with ir.InsertionPoint(op), op.location:
         for at, last in enumerate(_last_starts(op), _SLICES[op.name]):
-            op.operands[at] = _clamped(op.operands[at], last)
-    return True
+            known = _constant(op.operands[at])
+            if known is None or not 0 <= known <= last:
+                op.operands[at], is_changed = _clamped(op.operands[at], last), True
+    return is_changed
 
 
 def _last_starts(op: Any) -> list[int]:
@@ -184,7 +178,6 @@ _SLICES = {"stablehlo.dynamic_slice": 1, "stablehlo.dynamic_update_slice": 2}
 _WINDOWED = {*halos.RULES, "stablehlo.convolution"}
 
 _RULES: dict[str, Callable[[Any, Sequence[Split]], bool]] = {
-    **dict.fromkeys(_SLICES, _dynamic_window),
     **dict.fromkeys(halos.RULES, _windows),
     "stablehlo.convolution": _convolution,
     "stablehlo.gather": _gather,
