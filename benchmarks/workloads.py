@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import kernels
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType
@@ -16,6 +17,7 @@ from operations import OPERATIONS
 from chip_worker.hardware import Slice, generations, parse_slice
 from pod_controller.compiler.frontend import meshes
 from pod_proto.compiler_pb2 import CompileRequest
+from podsim._jax import target
 from podsim._plan import transformer
 from podsim._sdk import estimates
 from podsim.models import Config
@@ -63,6 +65,8 @@ def measured(row):
 
 def set_of(row):
     """The kind of a row, and the name of the measurements that it was published with."""
+    if "kernel" in row:
+        return "kernel", f"{row['kernel'].removeprefix('tokamax_')} {row['generation']}"
     kinds = {"layers": "training", "group_size": "collective"}
     kinds |= {column: column for column in ("program", "operation")}
     kind = next((kind for column, kind in kinds.items() if column in row), "memory")
@@ -73,6 +77,8 @@ def workload(row):
     """Raises KeyError or ValueError for a row that describes no program known here."""
     if row.get("topology", "").endswith("_twisted"):
         raise NotModelledError("a twisted torus")
+    if "kernel" in row:
+        return kernel(row)
     if "program" in row:
         return PROGRAMS[row["program"]](row)
     if "operation" in row:
@@ -106,10 +112,20 @@ def bf16(*shape):
 
 def on_one_device(row, *programs):
     slice_ = parse_slice(f"{row['gen']}:{'x'.join('1' * generations()[row['gen']].dimensions)}")
-    lowered = [(weight, estimates.lower(f, shapes)[0]) for weight, f, shapes in programs]
+    with target.lowering_for(slice_.chip):
+        lowered = [(weight, estimates.lower(f, shapes)[0]) for weight, f, shapes in programs]
     return Workload(
         slice_, [(weight, estimates.request_for(x, slice_, [0])) for weight, x in lowered]
     )
+
+
+def kernel(row):
+    if row["kernel"] in kernels.SPARSE:
+        raise NotModelledError("the mask")
+    shapes, blocks = kernels.settings(row["shapes"]), kernels.settings(row["block_sizes"])
+    program = kernels.KERNELS[row["kernel"]](shapes, blocks)
+    work = on_one_device({"gen": row["generation"]}, (1, *program))
+    return dataclasses.replace(work, host_seconds=kernels.HOST_SECONDS[row["timing"]])
 
 
 def matmul(row):

@@ -72,6 +72,8 @@ class Device:
         self.mailbox.close(work.run)
         self._run = None
         reply.parts.update(run.parts)
+        for call, count in run.kernel_calls.items():
+            reply.kernel_calls.add(count=count).MergeFromString(call)
         respond(reply)
 
     def _execute(self, work: chip_pb2.Command.Execute, run: Run) -> None:
@@ -105,11 +107,14 @@ class Device:
             vmem_peak_bytes=self._scratchpad.peak,
             most_tiles=self._scratchpad.most_tiles,
         )
-        run, sites, label = self._run, self._sites, self.mailbox.awaited
+        run, sites, label = self._run, self._sites, next(iter(self.mailbox.awaited), None)
         if run:
             status.run, status.spins, status.loop_source = run.number, run.spins, run.loop_source
         if label and label.sender == _HOST:
             status.is_in_callback = True
+        elif run and label and label.run == run.number and label.site < 0:
+            status.wait.sender, status.wait.site = label.sender, label.site
+            status.wait.occurrence, status.wait.description = label.occurrence, run.kernel_wait
         elif run and label and label.run == run.number and label.site < len(sites):
             status.wait.sender = label.sender
             status.wait.site = label.site

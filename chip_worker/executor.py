@@ -10,6 +10,9 @@ from chip_worker.errors import PodError, used_at
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind
+from chip_worker.mosaic.call import Call
+from chip_worker.mosaic.remote import Inbox
+from chip_worker.mosaic.signature import describe
 from chip_worker.network.exchange import Exchange
 from chip_worker.network.links import Router
 from chip_worker.network.mailbox import aborted
@@ -29,20 +32,34 @@ class Executable:
     def __init__(
         self, main: Block, participant: Participant, router: Router, scratchpad: Scratchpad
     ) -> None:
-        self.sites: list[str] = []  # A description of each collective.
+        self.sites: list[str] = []  # A description of each collective and Pallas kernel.
         self.participant = participant
         self.scratchpad = scratchpad
         self.run: Run
         self._router = router
         self._mailbox = router.mailboxes[participant.device]
+        self._inbox: Inbox | None = None
+        self._has_peers = False  # Whether a Pallas kernel sends to other devices.
         for op in main.walk():
+            self._has_peers |= bool(op.get("communicates"))
             if ops.kind(op) is Kind.KERNEL and inlining.is_inlined(ops.traits(op)):
                 scratchpad.admit(op["vmem_bytes"], op["tiles"], op.source)
         self._main = self.prepare_block(inlining.inline(main))
 
     def __call__(self, run: Run, arguments: list[Array]) -> list[Array]:
         self.run = run
-        return [_standalone(result) for result in self._main(arguments)]
+        try:
+            results = self._main(arguments)
+            if self._has_peers:
+                self._current_inbox().close()
+        finally:
+            self._inbox = None
+        return [_standalone(result) for result in results]
+
+    def _current_inbox(self) -> Inbox:
+        if not self._inbox:
+            self._inbox = Inbox(self._router, self.participant, self.run.number)
+        return self._inbox
 
     def stop_if_aborted(self) -> None:
         if self._mailbox.is_closed(self.run.number):
@@ -91,6 +108,9 @@ class Executable:
     def _prepare_op(self, op: Op) -> Function:
         if ops.kind(op) is Kind.COLLECTIVE:
             return self._prepare_collective(op)
+        if ops.kind(op) is Kind.PALLAS:
+            self.sites.append(describe(op))
+            return Call(op, self, len(self.sites) - 1, self._current_inbox)
         if ops.traits(op).needs_device:
             return ops.prepare(op, self)
         return ops.prepare(op)

@@ -10,6 +10,9 @@ from chip_worker.hardware import format_bytes
 from chip_worker.ir import dtypes
 from chip_worker.ir.program import Shape
 
+# A device's two cores each have their own VMEM, and NumPy gives an int4 a whole byte.
+_SPARE = 4
+
 
 def overflow(size: int, capacity: int, source: str) -> PodError:
     return PodError(
@@ -26,7 +29,7 @@ class Scratchpad:
         self.peak = 0
         self.most_tiles = 0
         # An anonymous mapping costs the host nothing until a page is written.
-        pages = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        pages = mmap.mmap(-1, _SPARE * capacity, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._arena = np.frombuffer(pages, np.uint8)
 
     def admit(self, size: int, tiles: int, source: str) -> None:
@@ -38,6 +41,6 @@ class Scratchpad:
 
     def buffer(self, offset: int, dtype: dtypes.DType, shape: Shape) -> dtypes.Array:
         end = offset + math.prod(shape) * dtype.itemsize
-        if end > self.capacity:
+        if end > len(self._arena):
             raise overflow(end, self.capacity, "")
         return self._arena[offset:end].view(dtype).reshape(shape)

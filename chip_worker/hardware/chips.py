@@ -39,6 +39,7 @@ class Chip:
     fp8_speedup: float
     vector_alus: int  # Per lane and sublane of a core.
     vmem_mib: float  # Per core.
+    smem_kib: float  # Per core.
     cmem_mib: float
     hbm_gib: float  # The usable size, where that is published.
     hbm_gbps: float
@@ -81,6 +82,10 @@ class Chip:
     @property
     def vmem_bytes(self) -> int:
         return int(self.vmem_mib * 2**20)
+
+    @property
+    def smem_bytes(self) -> int:
+        return int(self.smem_kib * 2**10)
 
     @property
     def kernel_vmem_bytes(self) -> int:
@@ -129,6 +134,7 @@ _ADJUSTABLE = {
 _RANGES: dict[str, tuple[float, float]] = {
     "hbm_gib": (0.00001, 100_000),
     "cmem_mib": (0, 100_000),
+    "_kib": (0.001, 100_000_000),
     "_mib": (0.001, 100_000),
     "_gbps": (0.001, 1_000_000_000),
     "_ghz": (0.001, 100),

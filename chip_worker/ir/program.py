@@ -14,6 +14,9 @@ from chip_worker.ir import dtypes, layouts
 
 Shape = layouts.Shape
 
+# Its regions are of another dialect (see `chip_worker.mosaic`), so a walk does not enter them.
+PALLAS_CALL = "pallas_call"
+
 
 class Space(enum.Enum):
     """Where an array is kept."""
@@ -21,6 +24,8 @@ class Space(enum.Enum):
     HBM = "hbm"
     VMEM = "vmem"  # On the chip, from one kernel to the next. On a v4 that is CMEM.
     HOST = "host"
+    SMEM = "smem"  # These two are only for a Pallas kernel's refs.
+    SEMAPHORE = "semaphore"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -101,8 +106,9 @@ class Op:
     def walk(self) -> Iterator["Op"]:
         """Itself, and every op of its regions."""
         yield self
-        for region in self.regions:
-            yield from region.walk()
+        if self.name != PALLAS_CALL:
+            for region in self.regions:
+                yield from region.walk()
 
     def with_body(self, body: "Block") -> "Op":
         return dataclasses.replace(self, regions=(*self.regions[:-1], body))
@@ -127,9 +133,10 @@ class Block:
     def walk(self) -> Iterator[Op]:
         """Every op, those of regions included."""
         for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+            if op.regions:
+                yield from op.walk()
+            else:
+                yield op
 
     def last_uses(self) -> list[list[Value]]:
         """For each op, the values that nothing needs once it has run."""

@@ -14,13 +14,13 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from chip_worker.ir import dtypes, layouts
-from chip_worker.ir.program import Block, Op, Space, Value
+from chip_worker.ir.program import PALLAS_CALL, Block, Op, Space, Value
 
 _TYPE = re.compile(r"(\w+)\[([\d,]*)\](?:\{([\d,]*)\})?(?:@(\w+))?")
 _DEFINITION = re.compile(rf"(%\w+): ({_TYPE.pattern})( borrowed)?")
@@ -86,7 +86,7 @@ def parse(text: str) -> Block:
     """Values may have any names. Raises ValueError, which names the line."""
     parser = _Parser(text)
     try:
-        block = parser.block()
+        block = parser.block({})
         if parser.peek():
             parser.take()
             raise ValueError("the program has ended")
@@ -99,6 +99,7 @@ def parse(text: str) -> Block:
 class _Parser:
     def __init__(self, text: str) -> None:
         self.number = 0  # Of the line that was taken last.
+        self._is_in_kernel = False  # There a region may read what is defined around it.
         numbered = enumerate(map(str.strip, text.split("\n")), start=1)
         self._lines = [(number, line) for number, line in numbered if line][::-1]
 
@@ -111,8 +112,8 @@ class _Parser:
         self.number, line = self._lines.pop()
         return line
 
-    def block(self) -> Block:
-        values: dict[str, Value] = {}
+    def block(self, outside: Mapping[str, Value]) -> Block:
+        values = dict(outside)
         header = self._match(_OPENING, "(parameters) {")[1]
         parameters = _define(header, values)
         borrowed = tuple(at for at, found in enumerate(_DEFINITION.findall(header)) if found[-1])
@@ -127,9 +128,11 @@ class _Parser:
         defined, name, read, rest = self._match(_CALL, "results = name(operands)").groups()
         operands, results = _look_up(read, values), _define(defined, values)
         attributes, source = _read_attributes(rest)
-        regions = []
+        regions, was_in_kernel = [], self._is_in_kernel
+        self._is_in_kernel |= name == PALLAS_CALL
         while _OPENING.fullmatch(self.peek()):
-            regions.append(self.block())
+            regions.append(self.block(values if self._is_in_kernel else {}))
+        self._is_in_kernel = was_in_kernel
         return Op(name, operands, results, attributes, tuple(regions), source)
 
     def _match(self, pattern: re.Pattern[str], form: str) -> re.Match[str]:

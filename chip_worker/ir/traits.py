@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     KERNEL = enum.auto()  # Its region runs as one piece of work.
     LOOP = enum.auto()  # Its regions are a condition and a body.
     BRANCH = enum.auto()  # Its first operand picks a region, which gets the others.
+    PALLAS = enum.auto()  # A kernel that a user wrote, which passes leave as it is.
     OPAQUE = enum.auto()  # It runs code that podsim cannot see into.
 
 
@@ -56,7 +57,7 @@ class Unit(enum.Enum):
 
 class Traits(NamedTuple):
     # From an op to the function that performs it. An op with none is inlined before a chip runs
-    # it, or else is for estimates only.
+    # it, is a Pallas kernel, or else is for estimates only.
     rule: Callable[..., Any] | None
     kind: Kind
     aliasing: Aliasing = Aliasing.NONE

@@ -21,7 +21,7 @@ from chip_worker.hardware import Slice
 from chip_worker.network import streams
 from chip_worker.network.arena import LEAST_BYTES, Arena, Loan, Window
 from chip_worker.network.delivery import NO_RECEIPT, Inbound, Outbound, Receipt
-from chip_worker.network.mailbox import Label, Mailbox, Payload
+from chip_worker.network.mailbox import ENVELOPE, Label, Mailbox, Payload
 from pod_proto import channels, chip_pb2
 
 SERVICE, METHOD = "podsim.Link", "Carry"
@@ -94,7 +94,7 @@ class Link:
         size, arena = len(piece), self._arena
         loan = arena.lend(piece, self) if arena and size >= LEAST_BYTES else None
         with self._counting:
-            self._bytes_sent += size
+            self._bytes_sent += 0 if label.site == ENVELOPE else size
             self._bytes_lent += size if loan else 0
         if loan:
             self._frames.put((_HEADER.pack(*label, size, offset, total, *loan), b""))
@@ -278,5 +278,6 @@ class Router:
             else:
                 piece = frames[at : at + size]
                 at += size + -size % _ALIGNMENT
-            self.bytes_received += size
-            self.send(Label(*label), piece, offset, total)
+            named = Label(*label)
+            self.bytes_received += 0 if named.site == ENVELOPE else size
+            self.send(named, piece, offset, total)

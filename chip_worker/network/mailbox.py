@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ class Label(NamedTuple):
 
 Payload = memoryview | bytes
 
+# The sites of a Pallas kernel's messages. An envelope is a header, and so counts as no traffic.
+ENVELOPE, DATA = -1, -2
+
 
 def aborted() -> PodError:
     return PodError(Code.ABORTED, "The controller stopped this run.")
@@ -29,7 +33,7 @@ def aborted() -> PodError:
 
 class Mailbox:
     def __init__(self) -> None:
-        self.awaited: Label | None = None
+        self.awaited: Sequence[Label] = ()
         self._lock = threading.Lock()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Cheaper than a condition.
         self._whole: dict[Label, Payload] = {}
@@ -50,19 +54,26 @@ class Mailbox:
                     return
                 piece = buffer
             self._whole[label] = piece
-            if label == self.awaited:
+            if label in self.awaited:
                 self._wake()
 
     def take(self, label: Label) -> Payload:
+        return self.take_any((label,))[1]
+
+    def take_any(self, labels: Sequence[Label]) -> tuple[Label, Payload]:
         """Waits for a message. The deadline is the controller's, which can see why it is late."""
         while True:
             with self._lock:
-                if label in self._whole:
-                    return self._whole.pop(label)
-                if self.is_closed(label.run):
+                for label in labels:
+                    if label in self._whole:
+                        return label, self._whole.pop(label)
+                if self.is_closed(labels[0].run):
                     raise aborted()
-                self.awaited = label
+                self.awaited = labels
             self._bell.get()
+
+    def has(self, label: Label) -> bool:
+        return label in self._whole
 
     def is_closed(self, run: int) -> bool:
         return run <= self._last_closed
@@ -77,5 +88,5 @@ class Mailbox:
                 self._wake()
 
     def _wake(self) -> None:
-        self.awaited = None
+        self.awaited = ()
         self._bell.put(None)

@@ -10,7 +10,7 @@ import numpy as np
 from chip_worker.errors import Code, PodError, used_at
 from chip_worker.ir import encoding
 from chip_worker.ir.dtypes import Array
-from chip_worker.ir.program import Block, Op
+from chip_worker.ir.program import PALLAS_CALL, Block, Op
 from chip_worker.ir.traits import Aliasing, Effects, Kind, Traits, Unit
 from chip_worker.ops import mxu
 from chip_worker.ops.collectives import Participant
@@ -35,6 +35,11 @@ class Run:
     occurrences: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     # How often each region whose frequency depends on data has run, by its part's number.
     parts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    # Of the Pallas kernels among those parts: each `KernelCall`, and how often it was made.
+    kernel_calls: collections.Counter[bytes] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+    kernel_wait: str = ""  # What a kernel needs from another device.
     spins: int = 0
     loop_source: str = ""
 
@@ -96,7 +101,7 @@ def _while(op: Op, device: Device) -> Function:
     # With a trip count the condition need not run, unless it does more than decide.
     has_effects = any(inner.get("has_side_effect") for inner in op.condition.walk())
     trip_count = None if has_effects else op.get("trip_count")
-    may_spin = not any(inner.name in mxu.OPS for inner in op.body.walk())
+    may_spin = not any(inner.name in (*mxu.OPS, PALLAS_CALL) for inner in op.body.walk())
 
     def loop(*initial: Array) -> list[Array]:
         state = list(initial)
@@ -133,7 +138,7 @@ OPS = {
     "case": Traits(_case, Kind.BRANCH, unit=Unit.NONE, needs_device=True),
     "done": Traits(None, Kind.DONE, Aliasing.FORWARDS, unit=Unit.NONE),
     "fusion": Traits(None, Kind.KERNEL, Aliasing.OVERWRITES),
-    "mosaic": Traits(None, Kind.OPAQUE, effects=Effects.CALLS_OUT),  # A compiled Pallas kernel.
+    PALLAS_CALL: Traits(None, Kind.PALLAS, effects=Effects.CALLS_OUT),
     "partition_id": Traits(_partition_id, Kind.CONSTANT, unit=Unit.NONE, needs_device=True),
     "start": Traits(None, Kind.START, unit=Unit.DMA),
     "vector_loop": Traits(_vector_loop, Kind.KERNEL, needs_device=True),

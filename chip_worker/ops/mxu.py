@@ -127,7 +127,7 @@ def dot_sizes(op: Op) -> tuple[int, int, int, int]:
     return batch, rows, depth, math.prod(rhs.shape[axis] for axis in dot_axes(op, "rhs")[1])
 
 
-def _dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
+def dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
     left_batch, left_free, left_contracted = dot_axes(op, "lhs")
     right_batch, right_free, right_contracted = dot_axes(op, "rhs")
     left_order = left_batch + left_free + left_contracted
@@ -137,7 +137,7 @@ def _dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
     # A product with a vector runs on the vector unit, in full f32 (jax-ml/jax issue 16349).
     precisions = ("HIGHEST", "HIGHEST") if 1 in (rows, columns) and not on_mxu else _precisions(op)
 
-    def dot_general(lhs: Array, rhs: Array) -> Array:
+    def multiply(lhs: Array, rhs: Array) -> Array:
         products = [
             _matmul(
                 left.transpose(left_order).reshape(*batch, rows, depth),
@@ -147,7 +147,7 @@ def _dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
         ]
         return _total(products, op).reshape(op.result.shape)
 
-    return dot_general
+    return multiply
 
 
 def ragged_group(op: Op, length: int) -> Op:
@@ -172,7 +172,7 @@ def _ragged_dot(op: Op) -> elementwise.Function:
     (axis,), group_axes = op["lhs_ragged_dimensions"], op["rhs_group_dimensions"]
     batch, rows, contracted = dot_axes(op, "lhs")
     if axis in batch:
-        whole = _dot_general(ragged_group(op, op.operands[0].shape[axis]))
+        whole = dot_general(ragged_group(op, op.operands[0].shape[axis]))
         return lambda lhs, rhs, sizes: whole(lhs, rhs)
     # Sizes may differ along the batch, and along the axes of the same kind before the ragged one.
     alike = rows if axis in rows else contracted
@@ -189,7 +189,7 @@ def _ragged_dot(op: Op) -> elementwise.Function:
             if sizes.ndim > 1:
                 left_out = (span < start) | (span >= end)
                 np.moveaxis(left, (*outer, axis), range(len(outer) + 1))[left_out] = 0
-            dot = _dot_general(ragged_group(op, len(span)), on_mxu=True)
+            dot = dot_general(ragged_group(op, len(span)), on_mxu=True)
             if axis in rows:
                 target: Any = (*[slice(None)] * len(outer), span)
                 result[target] += dot(left, rhs.take([group], group_axes[0]))
@@ -250,6 +250,6 @@ def _convolution(op: Op) -> elementwise.Function:
 
 OPS = {
     "convolution": Traits(_convolution, Kind.MATMUL, unit=Unit.MXU),
-    "dot_general": Traits(_dot_general, Kind.MATMUL, unit=Unit.MXU),
+    "dot_general": Traits(dot_general, Kind.MATMUL, unit=Unit.MXU),
     "ragged_dot": Traits(_ragged_dot, Kind.MATMUL, unit=Unit.MXU),
 }

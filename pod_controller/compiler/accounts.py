@@ -8,8 +8,10 @@ from chip_worker.ir.traits import Kind
 from chip_worker.ops import collectives, kind
 from pod_controller.compiler.analysis import buffers, origins, peak_arrays, ram, vmem
 from pod_controller.compiler.analysis.memory import Memory
+from pod_controller.compiler.cost import network
 from pod_controller.compiler.cost.target import Target
-from pod_controller.compiler.timing import trace
+from pod_controller.compiler.cost.work import Remote, Work
+from pod_controller.compiler.timing import timing, trace
 from pod_controller.compiler.timing.timing import Part, Repeated, Span, Timeline
 from pod_proto import compiler_pb2
 from pod_proto.compiler_pb2 import MemoryPlan, Port
@@ -62,23 +64,41 @@ def describe_part(part: Part, levels: Mapping[Op, int], target: Target) -> compi
         timeline=trace.encode(Repeated(part.timeline, 1), levels).SerializeToString(),
         kernels=_kernels(part.timeline),
     )
-    counts: dict[Op, float] = {}
+    sent: list[tuple[network.Transfer, float]] = []
     for span, times in part.timeline.walk():
         message.flops += times * span.work.flops
         message.mxu_seconds += times * span.work.mxu_seconds
         message.vector_seconds += times * span.work.vector_seconds
         message.hbm_bytes += times * span.work.hbm_bytes
+        if remote := span.work.remote:
+            sent.append((remote.links, times))
+            message.collectives.append(_remote_dmas(span.op, remote, times))
         if not span.transfer:
             continue
         op = buffers.transfer_of(span.op)
         if kind(op) is Kind.COLLECTIVE:
-            counts[op] = times
+            sent.append((target.network.transfer(op), times))
             message.collectives.extend(_as_written(op, times, span.transfer.seconds))
         elif op.result.space is not Space.VMEM:
             message.pcie_bytes += times * span.transfer.bytes
-    for (chip, neighbour), size in target.network.link_bytes(counts).items():
+    for (chip, neighbour), size in target.network.link_bytes(sent).items():
         message.links.add(chip=chip, neighbour=neighbour, bytes=size)
     return message
+
+
+def describe_kernel(call: Op, work: Work, target: Target) -> compiler_pb2.Part:
+    return describe_part(Part(timing.alone(call, work)), {call: 0}, target)
+
+
+def _remote_dmas(call: Op, remote: Remote, times: float) -> compiler_pb2.Collective:
+    return compiler_pb2.Collective(
+        op="remote_dma",
+        bytes=round(remote.bytes / max(remote.dmas, 1)),
+        group_size=1 + remote.peers,
+        count=times * remote.dmas,
+        seconds=times * remote.links.seconds,
+        source=call.source,
+    )
 
 
 def _kernels(timeline: Timeline) -> list[compiler_pb2.Part.Kernel]:
@@ -97,6 +117,7 @@ def _kernels(timeline: Timeline) -> list[compiler_pb2.Part.Kernel]:
                 )
             kernel = found[key]
             kernel.count += times
+            kernel.vmem_bytes = max(kernel.vmem_bytes, span.op.get("vmem_bytes", 0))
             kernel.seconds += times * share * span.own_seconds
             kernel.flops += times * share * span.work.flops
             kernel.hbm_bytes += times * share * span.work.hbm_bytes
@@ -116,8 +137,10 @@ def _lines(span: Span, main: Op) -> Iterator[tuple[str, str, float]]:
         largest = sorted(changing, key=lambda value: -value.padded_bytes)
         lines = filter(None, map(origins.makers(op.body).get, largest))
         yield next(lines, op.source), "loop_setup", 1
+    elif span.is_copy_only:
+        yield op.source, "copy", 1
     else:
-        yield main.source or op.source, main.name, 1
+        yield main.source or op.source, trace.shown_name(main), 1
 
 
 def _pieces(op: Op) -> list[tuple[str, int, float]]:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from chip_worker.errors import Code, PodError, used_at
+from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.ir import encoding
-from chip_worker.ir.program import Block, Op
-from pod_controller.compiler import accounts, findings, rewriting
+from chip_worker.ir.program import Block
+from chip_worker.ir.traits import Kind
+from chip_worker.mosaic.signature import describe
+from chip_worker.ops import kind
+from pod_controller.compiler import accounts, findings, flags, limits, rewriting
 from pod_controller.compiler.analysis import verifier
 from pod_controller.compiler.analysis.memory import Memory
-from pod_controller.compiler.cost import mosaic
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.passes import (
@@ -23,9 +25,9 @@ from pod_controller.compiler.passes import (
     gathers,
     layout,
     loops,
-    masks,
     offload,
     order,
+    pallas,
     reassociate,
     recompute,
     reduce_scatter,
@@ -37,6 +39,7 @@ from pod_controller.compiler.passes import (
     vectorize,
     windowed,
 )
+from pod_controller.compiler.timing import timing
 from pod_controller.compiler.timing.timing import Timer
 from pod_proto.compiler_pb2 import Compiled
 
@@ -56,7 +59,6 @@ def tidy(block: Block, target: Target) -> Block:
 
 
 PASSES: list[Pass] = [
-    masks.count_blocks,
     offload.place_on_host,
     _in_every_block(gathers.make_locally),
     _in_every_block(simplify.simplify),
@@ -77,6 +79,7 @@ PASSES: list[Pass] = [
     _in_every_block(fuse.fuse),
     _in_every_block(vectorize.vectorize),
     _in_every_block(tile.tile_kernels),
+    pallas.find_tables,
     order.order_for_memory,
     recompute.recompute_to_fit,
     schedule.schedule,
@@ -101,7 +104,7 @@ def make_plan(main: Block, target: Target) -> Block:
 
 def complete(compiled: Compiled, imported: Block, slice_: Slice) -> None:
     """Adds the plan and its cost to what the frontend knows of a program."""
-    devices = np.array(compiled.devices)
+    devices, slice_ = np.array(compiled.devices), flags.with_scoped_vmem(slice_, compiled.flags)
     # A TPU's compiler knows nothing of faults, so they change the time and never the plan.
     target = Target(Network(slice_.repaired(), devices))
     plan = make_plan(imported, target)
@@ -117,16 +120,19 @@ def complete(compiled: Compiled, imported: Block, slice_: Slice) -> None:
     compiled.parts.extend(accounts.describe_part(part, levels, target) for part in parts)
     compiled.host_functions.extend(op["function"] for op in plan.walk() if op.name == "callback")
     compiled.findings.extend(findings.examine(compiled, imported, parts, slice_))
-    if pallas := [op for op in plan.walk() if op.name == "mosaic"]:
-        compiled.cannot_run.CopyFrom(_needs_tpu(pallas[0]).to_proto())
-        caveats = list(filter(None, dict.fromkeys(map(mosaic.caveat, pallas))))
-        compiled.assumptions.extend(caveats)
-        compiled.warnings.extend(caveats)
+    _check_pallas_kernels(compiled, plan, target)
 
 
-def _needs_tpu(kernel: Op) -> PodError:
-    return PodError(
-        Code.UNIMPLEMENTED,
-        f"The Pallas kernel{used_at(kernel.source)} is compiled for a real TPU, and podsim cannot "
-        "run it. Pass interpret=True to pallas_call, or use `podsim estimate` to cost it.",
-    )
+def _check_pallas_kernels(compiled: Compiled, plan: Block, target: Target) -> None:
+    calls = {(op.regions, op.source): op for op in plan.walk() if kind(op) is Kind.PALLAS}
+    for call in calls.values():
+        limits.check_cores(call, target.chip)
+        for finding in limits.overflows(call, target.chip):
+            compiled.findings.append(finding)
+            refusal = PodError(Code.RESOURCE_EXHAUSTED, finding.message)
+            compiled.cannot_run.CopyFrom(refusal.to_proto())
+        if timing.pallas_work(call, target).is_extrapolated:
+            compiled.assumptions.append(
+                f"The {describe(call)} is too long to follow to its end on every device. The rest "
+                "is assumed to be like the part that was followed."
+            )

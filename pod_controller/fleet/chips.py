@@ -148,7 +148,9 @@ class Chips(Engine):
 
         def succeeded(replies: Sequence[Reply]) -> None:
             executable.loaded_on.update(processes.values())  # Only now is that known for sure.
-            execution.on_counts([reply.parts for reply in replies])
+            calls = [reply.kernel_calls for reply in replies]
+            kernels = execution.kernels().of_run(calls) if any(calls) else {}
+            execution.on_counts([reply.parts for reply in replies], kernels)
 
         async def relay(number: int, device: int, call: Callback) -> None:
             answer = await execution.call_host(call)

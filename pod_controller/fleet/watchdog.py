@@ -71,6 +71,14 @@ class Watchdog:
     def _blame(
         self, waits: dict[int, DeviceStatus.Wait], statuses: dict[int, DeviceStatus], waited: float
     ) -> PodError:
+        if in_kernels := {
+            x: wait for x, wait in waits.items() if wait.site < 0 and wait.description
+        }:
+            return _deadlock(in_kernels, waited)
+        # Those that are left with such a wait have finished, and only wait for the rest to.
+        finished = {device for device, wait in waits.items() if wait.site < 0}
+        if finished != waits.keys():
+            waits = {device: wait for device, wait in waits.items() if device not in finished}
         # Blame one that is not waiting itself. If all are, blame one that left the majority.
         places = {device: (wait.site, wait.occurrence) for device, wait in waits.items()}
         crowd = collections.Counter(places.values())
@@ -86,17 +94,29 @@ class Watchdog:
         status = statuses.get(missing)
         if missing in waits:
             doing = f"is waiting in another collective, the {waits[missing].description}"
-        elif status and status.run != self._run:
+        elif missing in finished or (status and status.run != self._run):
             doing = "finished the program without it"
         elif status and self._is_spinning(status):
             doing = f"is still in the loop{used_at(status.loop_source)} after {status.spins} turns"
         else:
             doing = "has not reached it"
+        joined = waits[waiter].description or "end of the program"
         chip = self._slice.describe_chip(self._slice.chip_of(missing))
         return PodError(
             Code.DEADLINE_EXCEEDED,
-            f"Device {missing} ({chip}) never joined the {waits[waiter].description}: it {doing}, "
+            f"Device {missing} ({chip}) never joined the {joined}: it {doing}, "
             f"and device {waiter} has waited {waited:.0f} s. Every device of a group must reach "
             "the same collectives in the same order, so look for a branch or loop that depends on "
             "the device. If it is only slow, set PODSIM_STALL_SECONDS to wait longer.",
         )
+
+
+def _deadlock(waits: dict[int, DeviceStatus.Wait], waited: float) -> PodError:
+    device = min(waits)
+    return PodError(
+        Code.DEADLINE_EXCEEDED,
+        f"A Pallas kernel has a wait that cannot end. On device {device}, "
+        f"{waits[device].description}, and no device has sent anything for {waited:.0f} s. "
+        f"Devices {sorted(waits)} are all waiting so, and on a TPU they would hang. Check that "
+        "each wait has a signal or DMA with its size, from a device that is not waiting first.",
+    )

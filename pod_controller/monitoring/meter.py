@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from chip_worker.hardware import LinkFaults, Slice
+from pod_controller.runtime.kernels import KernelParts
 from pod_controller.runtime.listener import Listener
 from pod_controller.runtime.shards import Executable
 from pod_controller.runtime.timing import Counts, Timing
@@ -57,11 +58,16 @@ class Meter(Listener):
         for device, size in peak_bytes.items():
             self._fresh.raise_peak(("hbm", device), size)
 
-    def on_success(self, executable: Executable, timing: Timing, counts: Counts) -> None:
+    def on_success(
+        self, executable: Executable, timing: Timing, counts: Counts, kernels: KernelParts
+    ) -> None:
         if timing not in self._uncounted:
             vmem_bytes = executable.compiled.memory.vmem_bytes
             self._uncounted[timing] = _Uncounted(executable.devices, vmem_bytes)
-        self._uncounted[timing].counts.update(counts)
+        program = self._uncounted[timing]
+        program.counts.update({at: count for at, count in counts.items() if at not in kernels})
+        for at in kernels.keys() & counts.keys():
+            self._count(program, kernels[at], counts[at], timing.faults)
 
     def advance(self, *, is_busy: bool) -> None:
         for timing in [each for each in self._uncounted if each.is_settled]:
@@ -81,7 +87,7 @@ class Meter(Listener):
     def recent(self) -> Usage:
         return Usage().add([*(usage for _, usage in self._window), self._fresh])
 
-    def _count(self, program: _Uncounted, part: Part, count: int, faults: LinkFaults) -> None:
+    def _count(self, program: _Uncounted, part: Part, count: float, faults: LinkFaults) -> None:
         sums, slice_ = self._fresh.sums, self._slice
         amounts = {
             "seconds": part.seconds,

@@ -19,12 +19,14 @@ class _Total:
     seconds: float = 0
     flops: float = 0
     hbm_bytes: float = 0
+    vmem_bytes: int = 0
 
     def add(self, other: "_Total | Part.Kernel", times: float = 1) -> None:
         self.count += times * other.count
         self.seconds += times * other.seconds
         self.flops += times * other.flops
         self.hbm_bytes += times * other.hbm_bytes
+        self.vmem_bytes = max(self.vmem_bytes, other.vmem_bytes)
 
 
 def kernels(runs: Iterable[tuple[Part, float]]) -> list[report.Kernel]:
@@ -48,6 +50,7 @@ def kernels(runs: Iterable[tuple[Part, float]]) -> list[report.Kernel]:
             flops=round(total.flops),
             hbm_bytes=round(total.hbm_bytes),
             recomputed=recomputed,
+            vmem_bytes=total.vmem_bytes,
         )
         for (source, name, unit, recomputed), total in totals.items()
     ]

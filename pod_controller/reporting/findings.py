@@ -56,14 +56,16 @@ def rank(
         is_only_time = finding.seconds and not finding.bytes and finding.code != "recomputed"
         if is_only_time and (time < _LEAST_SHARE or finding.seconds < _LEAST_SECONDS):
             continue
-        share = 1.0 if finding.code == "hbm-overflow" else min(max(time, memory), 1.0)
+        share = 1.0 if finding.code in report.OVERFLOWS else min(max(time, memory), 1.0)
         distinct.setdefault(
             (finding.message, finding.source),
             report.Finding(finding.code, finding.message, finding.source, share),
         )
     counts: collections.Counter[str] = collections.Counter()
     ranked = []
-    for entry in sorted(distinct.values(), key=lambda x: (x.code != "hbm-overflow", -x.share)):
+    for entry in sorted(
+        distinct.values(), key=lambda x: (x.code not in report.OVERFLOWS, -x.share)
+    ):
         counts[entry.code] += 1
         if counts[entry.code] <= _MOST_OF_A_CODE:
             ranked.append(entry)
@@ -97,7 +99,7 @@ def _recomputation(program: report.Program) -> Iterator[Finding]:
     named = ", ".join(lines[:_NAMED_LINES]) or "some lines"
     if hidden := len(lines[_NAMED_LINES:]):
         named += f" and {hidden} more"
-    verdict = "fits only because" if program.fits else "does not fit, although"
+    verdict = "does not fit, although" if program.overflow_bytes else "fits only because"
     yield Finding(
         code="recomputed",
         message=f"{program.name} {verdict} the compiler computes the results of {named} again "

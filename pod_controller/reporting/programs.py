@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from chip_worker.hardware import LinkFaults
 from pod_controller.reporting import breakdown
+from pod_controller.runtime.kernels import KernelParts, blend
 from pod_controller.runtime.timing import Counts, Timing
 from pod_proto import report
 from pod_proto.compiler_pb2 import Compiled, Part
@@ -29,6 +30,8 @@ class ProgramRecord:
         self._runs: dict[tuple[LinkFaults, int], float] = collections.defaultdict(float)
         self._latest_faults: LinkFaults = ()
         self._latest_counts: Counts = {}
+        self._latest_kernels: KernelParts = {}
+        self._mean_kernels: dict[tuple[LinkFaults, int], Part] = {}
 
     def note_need(self, hbm_bytes: int) -> None:
         self._needed_bytes = max(self._needed_bytes, hbm_bytes)
@@ -39,18 +42,26 @@ class ProgramRecord:
     def note_assumption(self, text: str) -> None:
         self._assumptions[text] = None
 
-    def note_success(self, timing: Timing, counts: Counts) -> None:
+    def note_success(self, timing: Timing, counts: Counts, kernels: KernelParts) -> None:
         if timing.faults:
             self.faulty_timings[timing.faults] = timing
         self._successes += 1
         self._latest_faults, self._latest_counts = timing.faults, counts
+        self._latest_kernels = kernels
         for at, count in counts.items():
-            self._runs[timing.faults, at] += count
+            key = timing.faults, at
+            self._runs[key] += count
+            if at in kernels:
+                earlier = self._mean_kernels.get(key, kernels[at])
+                self._mean_kernels[key] = blend(earlier, kernels[at], count / self._runs[key])
 
     def latest_total(self, field: str) -> float:
         """The sum of a field of `Part` over the last execution that succeeded."""
-        runs = {(self._latest_faults, at): count for at, count in self._latest_counts.items()}
-        return self._total(field, runs)
+        total = 0.0
+        for at, count in self._latest_counts.items():
+            part = self._latest_kernels.get(at) or self._part(self._latest_faults, at)
+            total += count * getattr(part, field)
+        return total
 
     def to_report(self, limit: int) -> report.Program:
         """The mean execution, on devices that have `limit` bytes of HBM."""
@@ -69,7 +80,7 @@ class ProgramRecord:
             peak_hbm_bytes=memory.peak_bytes,
             resident_bytes=max(0, self._needed_bytes - memory.peak_bytes),
             hbm_limit_bytes=limit,
-            fits=self._needed_bytes <= limit,
+            fits=self._needed_bytes <= limit and not self.compiled.HasField("cannot_run"),
             overflow_bytes=max(0, self._needed_bytes - limit),
             vmem_peak_bytes=memory.vmem_peak_bytes,
             kernels=breakdown.kernels((self._part(*key), times) for key, times in runs.items()),
@@ -92,6 +103,8 @@ class ProgramRecord:
         return program
 
     def _part(self, faults: LinkFaults, at: int) -> Part:
+        if (faults, at) in self._mean_kernels:
+            return self._mean_kernels[faults, at]
         return self.faulty_timings[faults].parts[at] if faults else self.compiled.parts[at]
 
     def _mean_runs(self) -> _Runs:

@@ -6,13 +6,14 @@ from chip_worker.hardware import Slice
 from chip_worker.ir import encoding
 from pod_controller.compiler import formats
 from pod_controller.compiler.cost import mxu
+from pod_controller.compiler.small_values import SmallValues
 from pod_controller.reporting import findings
 from pod_controller.reporting.programs import ProgramRecord
 from pod_controller.runtime import shards
 from pod_controller.runtime.hbm import Hbm, Resident
+from pod_controller.runtime.kernels import KernelParts, Kernels
 from pod_controller.runtime.listener import Listener
 from pod_controller.runtime.shards import Executable, Shard
-from pod_controller.runtime.small_values import SmallValues
 from pod_controller.runtime.timing import Counts, Timing, counts_of_slowest
 from pod_proto import marks, report
 from pod_proto.compiler_pb2 import Finding
@@ -58,8 +59,10 @@ class Recorder(Listener):
     def on_start(self, executable: Executable, peak_bytes: Mapping[int, int]) -> None:
         self.record_of(executable).note_start()
 
-    def on_success(self, executable: Executable, timing: Timing, counts: Counts) -> None:
-        self.record_of(executable).note_success(timing, counts)
+    def on_success(
+        self, executable: Executable, timing: Timing, counts: Counts, kernels: KernelParts
+    ) -> None:
+        self.record_of(executable).note_success(timing, counts, kernels)
 
     def on_assumption(self, fingerprint: bytes, text: str) -> None:
         self._records[fingerprint].note_assumption(text)
@@ -126,7 +129,9 @@ def alone(executable: Executable, slice_: Slice) -> Recorder:
             if port.name in given and given[port.name].type == port.shard
         }
         tally = SmallValues(compiled).tally(arguments)
-        record.note_success(Timing(compiled), counts_of_slowest(compiled.parts, [tally.counts]))
+        counts = counts_of_slowest(compiled.parts, [tally.counts])
+        kernels = Kernels(compiled, slice_).of_estimate(tally) if tally.kernel_calls else {}
+        record.note_success(Timing(compiled), counts, kernels)
         for assumption in tally.assumptions:
             record.note_assumption(assumption)
     return recorder

@@ -12,10 +12,11 @@ from chip_worker.hardware import Slice
 from chip_worker.ir import dtypes
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Value
+from pod_controller.compiler.small_values import SmallValues
+from pod_controller.compiler.small_values.values import copies_of
 from pod_controller.runtime import host
+from pod_controller.runtime.kernels import KernelParts, Kernels
 from pod_controller.runtime.shards import ChipProcess, Executable, Outcome, Shard, first_failure
-from pod_controller.runtime.small_values import SmallValues
-from pod_controller.runtime.small_values.values import copies_of
 from pod_controller.runtime.timing import Counts
 from pod_proto import channels
 from pod_proto.chip_pb2 import ChipStatus
@@ -35,8 +36,10 @@ class Execution:
     arguments: Sequence[Sequence[Shard]]
     results: Sequence[Sequence[Shard]]
     outcome: Outcome
-    # Is told how often each device ran the program's data-dependent parts.
-    on_counts: Callable[[Sequence[Counts]], None]
+    # Is told how often each device ran the program's data-dependent parts, and what those of them
+    # that are Pallas kernels cost.
+    on_counts: Callable[[Sequence[Counts], KernelParts], None]
+    kernels: Callable[[], Kernels]
     on_assumption: Callable[[str], None]  # In an estimate, whenever it lacks a value that matters.
     call_host: CallHost
 
@@ -162,7 +165,8 @@ def _work_out(program: SmallValues, execution: Execution) -> None:
         elif _could_steer(result[0].value):
             for shard in result:
                 shard.on_guess = execution.on_assumption
-    execution.on_counts([tally.counts])
+    kernels = execution.kernels().of_estimate(tally) if tally.kernel_calls else {}
+    execution.on_counts([tally.counts], kernels)
     for assumption in tally.assumptions:
         execution.on_assumption(assumption)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from pod_controller.runtime.hbm import Resident
+from pod_controller.runtime.kernels import KernelParts
 from pod_controller.runtime.shards import Executable, Shard
 from pod_controller.runtime.timing import Counts, Timing
 
@@ -25,7 +26,9 @@ class Listener:
     def on_start(self, executable: Executable, peak_bytes: Mapping[int, int]) -> None:
         """An execution is admitted, and takes each of its devices to this peak of HBM."""
 
-    def on_success(self, executable: Executable, timing: Timing, counts: Counts) -> None:
+    def on_success(
+        self, executable: Executable, timing: Timing, counts: Counts, kernels: KernelParts
+    ) -> None:
         """An execution has ended well. The timing may not be settled yet."""
 
     def on_assumption(self, fingerprint: bytes, text: str) -> None:

@@ -11,10 +11,12 @@ from collections.abc import Awaitable, Collection, Sequence
 from chip_worker.errors import Code, PodError
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Value
+from pod_controller.compiler import small_values
 from pod_controller.compiler.process import Compiler
-from pod_controller.runtime import shards, small_values
+from pod_controller.runtime import shards
 from pod_controller.runtime.engine import CallHost, Engine, Execution, no_host
 from pod_controller.runtime.hbm import Hbm, Resident
+from pod_controller.runtime.kernels import KernelParts, Kernels
 from pod_controller.runtime.listener import Listener
 from pod_controller.runtime.shards import Executable, Outcome, Shard
 from pod_controller.runtime.steps import StepLimit
@@ -111,17 +113,23 @@ class Runtime:
                 shard.ancestry = ancestry
         timing, fingerprint = self._timing(executable), executable.fingerprint
 
-        def on_counts(by_device: Sequence[Counts]) -> None:
+        slice_ = self.engine.slice
+
+        def kernels() -> Kernels:
+            timing.kernels = timing.kernels or Kernels(executable.compiled, slice_)
+            return timing.kernels
+
+        def on_counts(by_device: Sequence[Counts], kernel_parts: KernelParts) -> None:
             counts = counts_of_slowest(executable.compiled.parts, by_device)
             for listener in self.listeners:
-                listener.on_success(executable, timing, counts)
+                listener.on_success(executable, timing, counts, kernel_parts)
 
         def on_assumption(text: str) -> None:
             for listener in self.listeners:
                 listener.on_assumption(fingerprint, text)
 
         execution = Execution(
-            executable, arguments, results, outcome, on_counts, on_assumption, call_host
+            executable, arguments, results, outcome, on_counts, kernels, on_assumption, call_host
         )
         self.engine.execute(owner, execution)
         return results, outcome

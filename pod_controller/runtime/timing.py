@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 
 from chip_worker.errors import PodError
 from chip_worker.hardware import LinkFaults
+from pod_controller.runtime.kernels import Kernels
 from pod_proto.compiler_pb2 import Compiled, Part
 
 Counts = Mapping[int, float]  # By the part's place in the program.
@@ -24,6 +25,7 @@ class Timing:
     """
 
     def __init__(self, compiled: Compiled) -> None:
+        self.kernels: Kernels | None = None  # Once an execution has needed them.
         self.faults: LinkFaults = ()
         self.parts: Sequence[Part] = compiled.parts
         self.failure: str | None = None  # Why the faults could not be timed.

@@ -356,6 +356,62 @@ class Command(_message.Message):
 Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
+class KernelCall(_message.Message):
+    """What decided the course of a Pallas kernel whose time depends on data."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TablesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _program_pb2.Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _program_pb2.Tensor | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PART_FIELD_NUMBER: _builtins.int
+    TABLES_FIELD_NUMBER: _builtins.int
+    SCALARS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    part: _builtins.int
+    scalars: _builtins.bytes
+    """Those that it made from other data, in order, as f64."""
+    count: _builtins.int
+    """Of calls that were alike."""
+    @_builtins.property
+    def tables(self) -> _containers.MessageMap[_builtins.int, _program_pb2.Tensor]:
+        """By operand."""
+
+    def __init__(
+        self,
+        *,
+        part: _builtins.int = ...,
+        tables: _abc.Mapping[_builtins.int, _program_pb2.Tensor] | None = ...,
+        scalars: _builtins.bytes = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "part", b"part", "scalars", b"scalars", "tables", b"tables"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KernelCall: _TypeAlias = KernelCall  # noqa: Y015
+
+@_typing.final
 class Reply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -386,6 +442,7 @@ class Reply(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
     CALLBACK_FIELD_NUMBER: _builtins.int
+    KERNEL_CALLS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     data: _builtins.bytes
     more: _builtins.bool
@@ -402,6 +459,8 @@ class Reply(_message.Message):
     def callback(self) -> _program_pb2.Callback:
         """The run goes on once it has the answer, and replies again."""
 
+    @_builtins.property
+    def kernel_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___KernelCall]: ...
     def __init__(
         self,
         *,
@@ -412,10 +471,11 @@ class Reply(_message.Message):
         status: Global___ChipStatus | None = ...,
         parts: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         callback: _program_pb2.Callback | None = ...,
+        kernel_calls: _abc.Iterable[Global___KernelCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "failure", b"failure", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "data", b"data", "failure", b"failure", "id", b"id", "more", b"more", "parts", b"parts", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "data", b"data", "failure", b"failure", "id", b"id", "kernel_calls", b"kernel_calls", "more", b"more", "parts", b"parts", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -436,7 +496,7 @@ class DeviceStatus(_message.Message):
         sender: _builtins.int
         """The device whose data has not come."""
         site: _builtins.int
-        """Which of the program's collectives,"""
+        """Which of the program's collectives, or below 0 for its Pallas kernels,"""
         occurrence: _builtins.int
         """and which time through it."""
         description: _builtins.str

@@ -509,6 +509,7 @@ class Part(_message.Message):
         SECONDS_FIELD_NUMBER: _builtins.int
         FLOPS_FIELD_NUMBER: _builtins.int
         HBM_BYTES_FIELD_NUMBER: _builtins.int
+        VMEM_BYTES_FIELD_NUMBER: _builtins.int
         source: _builtins.str
         name: _builtins.str
         unit: _builtins.str
@@ -517,6 +518,8 @@ class Part(_message.Message):
         seconds: _builtins.float
         flops: _builtins.float
         hbm_bytes: _builtins.float
+        vmem_bytes: _builtins.int
+        """Of the largest."""
         def __init__(
             self,
             *,
@@ -528,10 +531,11 @@ class Part(_message.Message):
             seconds: _builtins.float = ...,
             flops: _builtins.float = ...,
             hbm_bytes: _builtins.float = ...,
+            vmem_bytes: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "name", b"name", "recomputed", b"recomputed", "seconds", b"seconds", "source", b"source", "unit", b"unit"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "name", b"name", "recomputed", b"recomputed", "seconds", b"seconds", "source", b"source", "unit", b"unit", "vmem_bytes", b"vmem_bytes"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -636,6 +640,26 @@ Global___Finding: _TypeAlias = Finding  # noqa: Y015
 class Compiled(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FlagsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     PROGRAM_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
@@ -651,6 +675,7 @@ class Compiled(_message.Message):
     CANNOT_RUN_FIELD_NUMBER: _builtins.int
     HOST_FUNCTIONS_FIELD_NUMBER: _builtins.int
     IS_IEEE_FIELD_NUMBER: _builtins.int
+    FLAGS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
@@ -679,11 +704,15 @@ class Compiled(_message.Message):
     def findings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finding]: ...
     @_builtins.property
     def cannot_run(self) -> _program_pb2.Failure:
-        """If only an estimate can take it."""
+        """If a kernel does not fit, so that only an estimate can take it."""
 
     @_builtins.property
     def host_functions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Those that its callbacks call."""
+
+    @_builtins.property
+    def flags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Those for the TPU's compiler, without their dashes."""
 
     def __init__(
         self,
@@ -703,10 +732,11 @@ class Compiled(_message.Message):
         cannot_run: _program_pb2.Failure | None = ...,
         host_functions: _abc.Iterable[_builtins.int] | None = ...,
         is_ieee: _builtins.bool = ...,
+        flags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cannot_run", b"cannot_run", "layout", b"layout", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "host_functions", b"host_functions", "is_eager", b"is_eager", "is_ieee", b"is_ieee", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "flags", b"flags", "host_functions", b"host_functions", "is_eager", b"is_eager", "is_ieee", b"is_ieee", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

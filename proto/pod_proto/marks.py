@@ -3,6 +3,9 @@
 # An attribute of a module whose function is JAX's own, as each eager op's is.
 EAGER = "podsim.is_eager"
 
+# An attribute of a module: the flags for the TPU's compiler, as a JSON object of strings.
+FLAGS = "podsim.flags"
+
 # A custom call in place of a constant whose values an estimate lacks. It holds the array's number.
 UNKNOWN_CONSTANT = "podsim_unknown_constant"
 

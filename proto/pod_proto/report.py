@@ -10,6 +10,8 @@ from typing import Any, Self
 
 from pod_proto import stored
 
+OVERFLOWS = ("hbm-overflow", "smem-overflow", "vmem-overflow")  # The findings on what does not fit.
+
 
 @dataclasses.dataclass(frozen=True)
 class SliceDescription:
@@ -51,6 +53,7 @@ class Kernel:
     flops: int
     hbm_bytes: int
     recomputed: bool
+    vmem_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,12 +3,8 @@
 Every one also checks that each link carried exactly the bytes that the cost model counts.
 """
 
-import collections
 import functools
-import itertools
-from concurrent import futures
 
-import grpc
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,11 +14,10 @@ from chip_worker.ir import dtypes
 from chip_worker.ir.program import Op, Value
 from chip_worker.network import part
 from chip_worker.network.exchange import Exchange
-from chip_worker.network.links import Router
 from chip_worker.network.plan import plan_collective
 from chip_worker.ops import collectives
 from pod_controller.compiler.cost.network import Network
-from pod_proto import channels
+from routers import Routers
 
 PODS = [
     ("v5e:2x3", 1),
@@ -33,70 +28,30 @@ PODS = [
     ("v3:2x2", 1),
     ("v5e:2x2", 3),
 ]
-RUNS = itertools.count(1)
 
 
-class Torus:
-    def __init__(self, slice_):
-        self.slice = slice_
-        self.routers = [
-            Router(slice_, chip, "token", channels.LOOPBACK) for chip in range(slice_.chips)
-        ]
-        self.servers, ports = [], []
-        for router in self.routers:
-            server = grpc.server(futures.ThreadPoolExecutor(8), [router.handler()])
-            ports.append(server.add_insecure_port(f"{channels.LOOPBACK}:0"))
-            server.start()
-            self.servers.append(server)
-        for chip, router in enumerate(self.routers):
-            router.connect(
-                {n: f"{channels.LOOPBACK}:{ports[n]}" for n in slice_.fabric.neighbours(chip)}
-            )
-
-        for router in self.routers:
-            for link in router.links.values():
-                link.verify()
-
+class Torus(Routers):
     def run(self, name, inputs, result_shape, **attributes):
         """`inputs` has an array for each device."""
         operand, result = Value(inputs.dtype, inputs.shape[1:]), Value(inputs.dtype, result_shape)
-        op, run = Op(name, (operand,), (result,), attributes), next(RUNS)
+        op = Op(name, (operand,), (result,), attributes)
 
-        def take_part(device):
+        def take_part(router, device, run):
             participant = collectives.Participant(self.slice, np.arange(self.slice.devices), device)
-            exchange = Exchange(self.routers[self.slice.chip_of(device)], device, run, 0, 0)
+            exchange = Exchange(router, device, run, 0, 0)
             return collectives.OPS[name].rule(op, participant)(exchange, [inputs[device, ...]])[0]
 
         network, before = Network(self.slice, np.arange(self.slice.devices)), self.link_bytes()
-        with futures.ThreadPoolExecutor(self.slice.devices) as threads:
-            try:
-                results = list(threads.map(take_part, range(self.slice.devices), timeout=30))
-            finally:
-                for mailbox in (
-                    box for router in self.routers for box in router.mailboxes.values()
-                ):
-                    mailbox.close(run)
-        assert self.link_bytes() - before == network.link_bytes({op: 1})
+        results = self.on_devices(take_part, self.slice.devices)
+        assert self.link_bytes() - before == network.link_bytes([(network.transfer(op), 1)])
         return np.stack(results)
-
-    def link_bytes(self):
-        return collections.Counter(
-            {
-                (chip, neighbour): link.status().bytes_sent
-                for chip, router in enumerate(self.routers)
-                for neighbour, link in router.links.items()
-            }
-        )
 
 
 @pytest.fixture(scope="module", params=PODS, ids=lambda slice_: f"{slice_[0]}*{slice_[1]}")
 def torus(request):
     torus = Torus(parse_slice(*request.param))
     yield torus
-    for link in (link for router in torus.routers for link in router.links.values()):
-        link.close()
-    for server in torus.servers:
-        server.stop(None)
+    torus.close()
 
 
 @pytest.fixture(params=["swept", "pipelined"])

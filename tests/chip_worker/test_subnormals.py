@@ -14,7 +14,7 @@ from chip_worker.ops import arithmetic
 from compiling import array, request_of
 from helpers import make_mesh, per_device
 from pod_controller.compiler import worker
-from pod_controller.runtime.small_values import SmallValues
+from pod_controller.compiler.small_values import SmallValues
 
 TYPES = ["float32", "bfloat16"]
 TINY = 2.0**-126  # The smallest normal number of both.

@@ -44,7 +44,7 @@ def test_an_all_reduce_on_a_ring_uses_both_directions():
     chip, network = slice_.chip, network_of(slice_)
     op = collective("all_reduce", groups=np.arange(8)[None])
     each = SIZE * 7 / 8
-    assert list(network.link_bytes({op: 1}).values()) == [each] * 16
+    assert list(network.link_bytes([(network.transfer(op), 1)]).values()) == [each] * 16
     transfer, rate = network.transfer(op), slice_.fabric.rate(0, 1)
     # Of each phase's four hops, all but one hide behind the sending.
     assert transfer.seconds == seconds(chip, 2 * chip.hop_microseconds, each / rate)
@@ -99,4 +99,5 @@ def test_an_all_to_all_sends_a_piece_between_every_pair(cuts):
     network = network_of(slice_)
     whole = collective("all_to_all", groups=np.arange(24)[None])
     pairs = permute(*itertools.permutations(range(24), 2))
-    assert network.link_bytes({whole: 24}) == network.link_bytes({pairs: 1})
+    sent = network.link_bytes([(network.transfer(whole), 24)])
+    assert sent == network.link_bytes([(network.transfer(pairs), 1)])

@@ -9,7 +9,7 @@ from jax import lax
 from chip_worker.hardware import parse_slice
 from helpers import assert_close, make_mesh, per_device
 from pod_controller.compiler import worker
-from pod_controller.runtime.small_values import SmallValues
+from pod_controller.compiler.small_values import SmallValues
 from podsim._sdk import estimates
 
 LARGE = jax.ShapeDtypeStruct((512, 512), np.float32)

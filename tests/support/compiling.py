@@ -21,9 +21,10 @@ from pod_controller.compiler import pipeline, worker
 from pod_controller.compiler.analysis import verifier
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.target import Target
-from pod_controller.runtime.small_values.values import Evaluator
+from pod_controller.compiler.small_values.values import Evaluator
 from pod_proto import channels
 from pod_proto.compiler_pb2 import Compiled
+from podsim._jax.target import lowering_for
 from podsim._sdk import estimates
 
 MIB, GIB = 2**20, 2**30
@@ -127,10 +128,10 @@ class Plan:
 
 
 def request_of(function, *arguments, slice="v5e-1", **figures):
-    module, mesh = estimates.lower(function, arguments)
-    return estimates.request_for(
-        module, slice_with(slice, **figures), range(math.prod(mesh.values()))
-    )
+    slice_ = slice_with(slice, **figures)
+    with lowering_for(slice_.chip):
+        module, mesh = estimates.lower(function, arguments)
+    return estimates.request_for(module, slice_, range(math.prod(mesh.values())))
 
 
 def plan(function, *arguments, **options):

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from chip_worker.hardware import parse_slice
+from pod_proto.report import OVERFLOWS
 from pod_proto.settings import Settings
 from podsim._cli import planning, script_process
 from podsim._cli.options import (
@@ -127,7 +128,7 @@ def estimate(
         status, result = _run_and_report(command, settings, outputs)
     else:
         raise PodsimError("Give either a script, or all of --model, --batch and --seq-len.")
-    overflows = result and any(finding.code == "hbm-overflow" for finding in result.findings)
+    overflows = result and any(finding.code in OVERFLOWS for finding in result.findings)
     raise typer.Exit(status or (planning.DOES_NOT_FIT if overflows else 0))
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax._src import callback, config, dispatch, pjit, shard_map
+from jax._src import callback, compiler, config, dispatch, pjit, shard_map
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax.extend import backend, source_info_util
@@ -21,7 +21,7 @@ from jaxlib import utils, xla_client
 
 from pod_proto import marks
 from podsim import _environment
-from podsim._jax import closures
+from podsim._jax import closures, flags
 
 if TYPE_CHECKING:
     from podsim._connection.client import Client
@@ -65,6 +65,7 @@ def install(client: "Client", adopt: Adopt) -> None:
     _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
     _patch(xla_client, "batched_device_put", _copying_host_arrays)
     _patch(mlir, "lower_jaxpr_to_module", _marking_eager_ops)
+    _patch(compiler, "compile_or_get_cached", _marking_flags)
     if os.environ.get(_environment.ESTIMATING_VARIABLE):
         mlir.register_constant_handler(ArrayImpl, _embed_in_estimate)
     _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
@@ -156,9 +157,10 @@ def disconnecting() -> Iterator[None]:
         utils.absl_set_min_log_level(int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1)))
 
 
-def embedding_constants() -> contextlib.AbstractContextManager[Any]:
+def embedding_constants(most_bytes: int = 1 << 60) -> contextlib.AbstractContextManager[Any]:
     """JAX would turn the larger arrays that a function closes over into hidden arguments."""
-    embedding: contextlib.AbstractContextManager[Any] = config.embedded_constants_max_bytes(1 << 60)
+    limit = max(most_bytes, config.embedded_constants_max_bytes.value)
+    embedding: contextlib.AbstractContextManager[Any] = config.embedded_constants_max_bytes(limit)
     return embedding
 
 
@@ -227,6 +229,23 @@ def _marking_eager_ops(original: Callable[..., Any]) -> Callable[..., Any]:
         return lowered
 
     return lower
+
+
+def _marking_flags(original: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_(
+        client: Any, module: Any, devices: Any, options: Any, *rest: Any, **more: Any
+    ) -> Any:
+        if client.platform == "tpu":
+            flags.mark(module, options.env_option_overrides)
+        return original(client, module, devices, options, *rest, **more)
+
+    return compile_
+
+
+def compiler_options(lowered: Any) -> Sequence[tuple[str, Any]]:
+    """Those that were given to `jax.jit`."""
+    options: Sequence[tuple[str, Any]] = lowered._lowering._compiler_options_kvs
+    return options
 
 
 def _holds_ops(file: Path) -> bool:

@@ -156,7 +156,7 @@ def plan(
 
     def search(slice_: Slice, size: int) -> list[Plan]:
         request.set_options("", "auto", None, batch_size=size)
-        request.export(step)
+        request.export(step, slice_.chip)
         client, message = estimates.client(), next(request.messages())
         query = PlanRequest(spec=message.spec, module=message.module, slice=slice_.to_json())
         rows = json.loads(client.call(client.stub.Plan, query, None).json)

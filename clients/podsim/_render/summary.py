@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from chip_worker.hardware import format_bytes, format_time
-from pod_proto.report import Collective, Program, Report, Sharding
+from pod_proto.report import OVERFLOWS, Collective, Program, Report, Sharding
 from podsim._render import top_lines
 from podsim._render.words import counted, name_of
 
@@ -32,7 +32,7 @@ def summarize(report: Report) -> str:
     if others := [program for program in report.programs if program not in largest + too_large]:
         lines += ["", f"{counted(len(others), 'smaller program')} not shown."]
         lines += _notes([assumption for program in others for assumption in program.assumptions])
-    overflows = [each for each in report.findings if each.code == "hbm-overflow"]
+    overflows = [each for each in report.findings if each.code in OVERFLOWS]
     # What follows one overflow mostly repeats it.
     for finding in (overflows[:2] + report.findings[len(overflows) :])[:_SHOWN]:
         where = f" at {finding.source}" if finding.source else ""
@@ -88,7 +88,9 @@ def _describe(program: Program) -> Iterator[str]:
     others = ""
     if program.resident_bytes:
         others = f" and {format_bytes(program.resident_bytes)} of other arrays"
-    verdict = "fits" if program.fits else f"DOES NOT FIT, by {format_bytes(program.overflow_bytes)}"
+    verdict = "fits" if program.fits else "but a Pallas kernel DOES NOT FIT on the chip"
+    if program.overflow_bytes:
+        verdict = f"DOES NOT FIT, by {format_bytes(program.overflow_bytes)}"
     yield (
         f"  HBM      {format_bytes(program.peak_hbm_bytes)} at its peak{others}, "
         f"in {format_bytes(program.hbm_limit_bytes)}: {verdict}"

@@ -20,7 +20,7 @@ from pod_proto.program_pb2 import ArrayType, Tensor
 from pod_proto.settings import Settings
 from podsim._connection.client import Client
 from podsim._connection.controller import Controller
-from podsim._jax import patches, trees
+from podsim._jax import flags, patches, target, trees
 from podsim._report import Report
 
 _starting = threading.Lock()
@@ -69,7 +69,8 @@ def _small_arguments(
 def request_on_mesh(
     function: Callable[..., Any], arguments: Sequence[Any], slice_: Slice
 ) -> CompileRequest:
-    module, mesh = lower(function, arguments)
+    with target.lowering_for(slice_.chip):
+        module, mesh = lower(function, arguments)
     if (size := math.prod(mesh.values())) > slice_.devices:
         raise ValueError(
             f"The mesh {dict(mesh)} has {size} devices, and {slice_.name} has {slice_.devices}. "
@@ -83,8 +84,11 @@ def request_on_mesh(
 def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, dict[str, int]]:
     """The program for a TPU, and the sizes of its mesh's axes."""
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
-    with patches.lowering_callbacks():
-        module = jitted.trace(*arguments).lower(lowering_platforms=("tpu",)).compiler_ir()
+    # A kernel's tables have to be in the program, or what it does with them could not be known.
+    with patches.lowering_callbacks(), patches.embedding_constants(marks.MOST_KNOWN_BYTES):
+        lowered = jitted.trace(*arguments).lower(lowering_platforms=("tpu",))
+    module = lowered.compiler_ir()
+    flags.mark(module, patches.compiler_options(lowered))
     partitions = module.operation.attributes["mhlo.num_partitions"].value
     mesh = {"devices": partitions}
     for op in module.body.operations:

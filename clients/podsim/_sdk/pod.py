@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from chip_worker.hardware import parse_slice
+from chip_worker.hardware import Slice, parse_slice
 from pod_proto import checkpoints, pod_pb2
 from pod_proto.settings import TRANSPORTS, Settings
 from podsim import _environment
@@ -122,7 +122,7 @@ class Pod:
         )
         if resume_from is not None:
             request.resume(self._checkpoint_of(resume_from))
-        request.export(step)
+        request.export(step, Slice.from_json(self._client.status().slice).chip)
         failures: list[Exception] = []
 
         def messages() -> Iterator[pod_pb2.Submission]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chip_worker.hardware import Chip
 from pod_proto import channels
 from pod_proto.checkpoints import Checkpoint
 from pod_proto.compiler_pb2 import MeshAxis
@@ -16,7 +17,7 @@ from pod_proto.job_pb2 import JobArray, JobSpec
 from pod_proto.pod_pb2 import Submission
 from pod_proto.program_pb2 import ArrayType
 from podsim._errors import PodsimError
-from podsim._jax import patches, trees
+from podsim._jax import patches, target, trees
 from podsim._sdk import estimates
 from podsim._sdk.rules import resolve_rules
 
@@ -136,7 +137,7 @@ class Request:
             self.state[path] = dataclasses.replace(self.state[path], array=array)
         self.spec.steps_done = checkpoint.step
 
-    def export(self, step: Callable[[Any, Any], Any]) -> None:
+    def export(self, step: Callable[[Any, Any], Any], chip: Chip) -> None:
         """Traces `step` as a function from flat arrays to flat arrays."""
         leaves, count = [*self.state.values(), *self._data.values()], len(self.state)
 
@@ -160,7 +161,7 @@ class Request:
             for leaf in self._data.values()
         ]
         types = [leaf.type for leaf in self.state.values()] + batch
-        with patches.embedding_constants():
+        with patches.embedding_constants(), target.lowering_for(chip):
             self._module, _ = estimates.lower(jax.jit(flat, keep_unused=True), types)
         if patches.CALLBACK_TARGET in self._module:
             raise PodsimError(

@@ -8,7 +8,7 @@ from chip_worker.ir.traits import Aliasing, Kind
 from chip_worker.ops import kind, traits
 from pod_controller.compiler.analysis import graph
 
-_NEEDING_BUFFERS = (Kind.BARRIER, Kind.BRANCH)
+_NEEDING_BUFFERS = (Kind.BARRIER, Kind.BRANCH, Kind.PALLAS)
 
 
 def transfer_of(start: Op) -> Op:
@@ -119,7 +119,9 @@ class Buffers:
     def overwritable(self, op: Op) -> list[Value]:
         """The buffers whose memory the op's results may take."""
         aliasing = traits(transfer_of(op) if kind(op) is Kind.START else op).aliasing
-        if aliasing is Aliasing.UPDATES:
+        if kind(op) is Kind.PALLAS:
+            operands = tuple(op.operands[at] for at in op["aliases"] if at >= 0)
+        elif aliasing is Aliasing.UPDATES:
             operands = op.operands[:1]
         elif aliasing is not Aliasing.OVERWRITES:
             return []
@@ -150,7 +152,7 @@ def _must_be_stored(block: Block) -> set[Value]:
     """Values that some op needs in memory as they are, and cannot read through a view."""
     stored = set(block.results)
     for op in reversed(block.ops):
-        if kind(op) in _NEEDING_BUFFERS or _is_collective(op) or op.name == "mosaic":
+        if kind(op) in _NEEDING_BUFFERS or _is_collective(op):
             stored.update(op.operands)
         elif kind(op) is Kind.LOOP:  # It fills buffers of its own from its other operands.
             stored.update(x for at, x in enumerate(op.operands) if is_invariant(op, at))

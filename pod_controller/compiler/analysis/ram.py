@@ -34,6 +34,8 @@ def _scratch(op: Op) -> int:
         return max(condition, _growth(op.body, owns_parameters=True))
     if is_control_flow(op):
         return max(0, *(_growth(x, owns_parameters=False) - results for x in op.regions))
+    if kind(op) is Kind.PALLAS:  # Its buffers, and about as much again for widened values.
+        return 2 * int(op["vmem_bytes"])
     if kind(op) is Kind.COLLECTIVE:
         return results
     if kind(op) in (Kind.ARRAY, Kind.MATMUL, Kind.REDUCTION) and op.name != "gather":

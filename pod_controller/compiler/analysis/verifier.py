@@ -19,8 +19,9 @@ def verify(block: Block) -> None:
     for op in block.ops:
         for problem in _problems(op, defined):
             raise MalformedProgram(f"`{op.name}`{used_at(op.source)} {problem}.")
-        for region in op.regions:
-            verify(region)
+        if kind(op) is not Kind.PALLAS:  # No pass rewrites those regions.
+            for region in op.regions:
+                verify(region)
         defined.update(op.results)
     _verify_transfers(block)
     for value in block.results:

@@ -8,13 +8,16 @@ from chip_worker.ir.program import Block, Op, Space, Value
 from chip_worker.ir.traits import Kind, Unit
 from chip_worker.ops import kind, traits
 from pod_controller.compiler.analysis import graph
-from pod_controller.compiler.cost import mosaic, mxu, transfers, vector
+from pod_controller.compiler.cost import mxu, transfers, vector
 from pod_controller.compiler.cost.traffic import Traffic
 from pod_controller.compiler.cost.work import Work, hbm_seconds, moving, pcie_seconds
 
 
 def kernel_costs(block: Block, chip: Chip) -> dict[Op, Work]:
-    """What the core does for each op but transfers. For a loop, that is to set it up."""
+    """What the core does for each op but transfers. For a loop, that is to set it up.
+
+    For a Pallas kernel it is only to copy the arrays that it overwrites, if they are still needed.
+    """
     traffic = Traffic(block)
     return {op: _cost(op, traffic, chip) for op in block.ops if not transfers.is_transfer(op)}
 
@@ -29,6 +32,10 @@ def mxu_seconds(matmul: Op, chip: Chip) -> float:
 def _cost(op: Op, traffic: Traffic, chip: Chip) -> Work:
     if kind(op) is Kind.OPAQUE:
         return OPAQUE_RULES[op.name](op, chip)
+    if kind(op) is Kind.PALLAS:
+        aliased = [op.operands[at] for at in op["aliases"] if at >= 0]
+        size = sum(x.padded_bytes for x in aliased if not traffic.buffers.can_overwrite(op, x))
+        return moving(size, size, chip)
     if kind(op) is not Kind.LOOP and _is_free(op, traffic.buffers.of):
         return Work()
     moved = traffic.of(op)
@@ -64,32 +71,7 @@ def _callback(op: Op, chip: Chip) -> Work:
     return Work(pcie_seconds(size, chip), hbm_bytes=size, unit="host")
 
 
-def _mosaic(op: Op, chip: Chip) -> Work:
-    if not (demand := mosaic.demand(op, chip)):
-        return Work()
-    clock, size = chip.clock_ghz * 1e9, demand.hbm_bytes
-    written = min(size, sum(value.padded_bytes for value in op.results))
-    lanes = layouts.SUBLANES * layouts.LANES * chip.vector_alus * chip.cores_per_device
-    on_mxu, on_vector = (
-        demand.mxu_cycles / chip.mxu_share / clock,
-        demand.vector_slots / lanes / clock,
-    )
-    on_hbm = hbm_seconds(size - written, written, chip)
-    seconds = 2e-6 * chip.dma_microseconds + max(on_mxu, on_vector, on_hbm)
-    ideal = demand.flops / mxu.peak_flops(chip)
-    return Work(
-        seconds,
-        demand.flops,
-        ideal,
-        size,
-        on_vector,
-        on_hbm,
-        written,
-        _limit(on_mxu, on_vector, on_hbm),
-    )
-
-
-OPAQUE_RULES = {"callback": _callback, "mosaic": _mosaic}
+OPAQUE_RULES = {"callback": _callback}
 
 
 def _vector_cycles(op: Op, chip: Chip) -> float:

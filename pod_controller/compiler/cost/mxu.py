@@ -7,6 +7,7 @@ holds one square tile of weights, streams rows through it, and loads the next ti
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from chip_worker.hardware import Chip
@@ -91,19 +92,36 @@ def cycles(product: Product, speed: float, chip: Chip) -> float:
     """All of a device's MXUs, with whichever operand as the weights is quicker."""
     if product.flops == 0:
         return 0
-    side, units = chip.mxu_side, chip.mxus_per_core * chip.cores_per_device
-    deep_tiles = -(-product.depth // side)
+    units = chip.mxus_per_core * chip.cores_per_device
+    swapped = product._replace(rows=product.columns, columns=product.rows)
+    options = (x for each in (product, swapped) for x in _arrangements(each, speed, units, chip))
+    return min(array_cycles(*option, chip.mxu_side) for option in options)
+
+
+def steady_cycles(product: Product, speed: float, chip: Chip) -> float:
+    """One core's MXUs, amid other products. The right side is the weights, as Mosaic has it."""
+    options = _arrangements(product, speed, chip.mxus_per_core, chip)
+    return min(tiles * max(stream, load) for tiles, stream, load in options)
+
+
+def ramp_cycles(chip: Chip) -> float:
+    """What `steady_cycles` leaves out: loading the first tile, and draining the last."""
+    side = chip.mxu_side
+    return array_cycles(1, 0, side / chip.weight_rows_per_cycle, side)
+
+
+def _arrangements(
+    product: Product, speed: float, units: int, chip: Chip
+) -> Iterator[tuple[int, float, float]]:
+    """A unit's tiles, and the cycles to stream rows through one and to load one."""
+    deep_tiles = -(-product.depth // chip.mxu_side)
     weight_rows = layouts.round_up(product.depth, layouts.SUBLANES) / deep_tiles
     load = weight_rows / (chip.weight_rows_per_cycle * speed)
-    options = []
-    for rows, columns in ((product.rows, product.columns), (product.columns, product.rows)):
-        tiles = product.batch * deep_tiles * -(-columns // side)
-        # Units take different tiles, or share one and take different rows.
-        for sharing in (count for count in range(1, units + 1) if units % count == 0):
-            streamed = layouts.round_up(-(-rows // sharing), layouts.SUBLANES)
-            stream = streamed / (chip.mxu_products_per_cell * speed)
-            options.append(array_cycles(-(-tiles * sharing // units), stream, load, side))
-    return min(options)
+    tiles = product.batch * deep_tiles * -(-product.columns // chip.mxu_side)
+    # Units take different tiles, or share one and take different rows.
+    for sharing in (count for count in range(1, units + 1) if units % count == 0):
+        streamed = layouts.round_up(-(-product.rows // sharing), layouts.SUBLANES)
+        yield -(-tiles * sharing // units), streamed / (chip.mxu_products_per_cell * speed), load
 
 
 def peak_flops(chip: Chip) -> float:

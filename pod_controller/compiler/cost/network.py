@@ -5,7 +5,7 @@ All of an op's groups run at once, so loads are summed on each link of the fabri
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,14 @@ class Transfer:
     sent: Array | None  # A slice that is too large to list its links has no use for this.
 
 
+class Path(NamedTuple):
+    """From one device to another."""
+
+    first_link: str
+    seconds_per_byte: float
+    latency: float
+
+
 class Network:
     def __init__(self, slice_: Slice, devices: Array) -> None:
         self.slice = slice_
@@ -74,14 +82,25 @@ class Network:
             self._transfers[key] = self._timed(plans)
         return self._transfers[key]
 
-    def link_bytes(self, counts: Mapping[Op, float]) -> dict[tuple[int, int], float]:
-        """What so many of each collective send, by (chip, neighbour). A large slice has none."""
+    def exchange(self, senders: Array, receivers: Array, sizes: Array) -> Transfer:
+        """Of messages between partitions that are all under way at once."""
+        return self._timed([[self.load([(self.devices[senders], self.devices[receivers], sizes)])]])
+
+    def path(self, sender: int, receiver: int) -> Path:
+        """Between partitions."""
+        load = self.load([(self.devices[sender], self.devices[receiver], 1.0)])
+        lanes = self._busy_seconds(load.sent)
+        port = load.sent[:, self.slice.chip_of(int(self.devices[sender]))].argmax()
+        return Path(f"port {port}", max(lanes.values()), _microseconds(load.hops, lanes) * 1e-6)
+
+    def link_bytes(self, counts: Iterable[tuple[Transfer, float]]) -> dict[tuple[int, int], float]:
+        """What so many of each transfer send, by (chip, neighbour). A large slice has none."""
         if not self._lists_links:
             return {}
         total = self.nothing_sent()
-        for op, count in counts.items():
-            if (sent := self.transfer(op).sent) is not None:
-                total += count * sent
+        for transfer, count in counts:
+            if transfer.sent is not None:
+                total += count * transfer.sent
         return self.fabric.by_ends(total)
 
     def nothing_sent(self) -> Array:

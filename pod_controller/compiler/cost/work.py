@@ -1,8 +1,20 @@
 """What an op asks of a device."""
 
 import dataclasses
+from typing import NamedTuple
 
 from chip_worker.hardware import Chip
+from pod_controller.compiler.cost import network
+
+
+class Remote(NamedTuple):
+    """What a Pallas kernel sends to other devices. The first three are of one device."""
+
+    dmas: float
+    bytes: float
+    peers: int
+    links: network.Transfer
+    exposed_seconds: float  # Those of the kernel's in which the core only waits for the links.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +30,8 @@ class Work:
     written_bytes: int = 0  # Of `hbm_bytes`.
     unit: str = "hbm"  # What limits it: that, "mxu", "vector", "scalar" or "host".
     compute_seconds: float = 0  # Of the MXUs or the vector unit, whichever takes longer.
+    remote: Remote | None = None
+    is_extrapolated: bool = False  # Whether it is a Pallas kernel that was too long to follow.
 
 
 def hbm_seconds(read: float, written: float, chip: Chip) -> float:

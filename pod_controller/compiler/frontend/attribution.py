@@ -166,7 +166,7 @@ def _is_model_installed(ops: Sequence[Op]) -> bool:
 def _attribute(block: Block, calls: _Calls) -> Block:
     ops = [
         dataclasses.replace(op, regions=tuple(_attribute(x, calls) for x in op.regions))
-        if op.regions
+        if op.regions and kind(op) is not Kind.PALLAS
         else op
         for op in block.ops
     ]

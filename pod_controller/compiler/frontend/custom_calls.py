@@ -1,8 +1,6 @@
 """The custom calls in JAX's programs for a TPU, as ops of our own."""
 
-import contextlib
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -71,22 +69,6 @@ def _partial_reduce(call: Any, symbols: Any) -> Described:
     return "partial_reduce", {"dimension": dimension, "largest": "GT" in str(comparison)}
 
 
-def _mosaic(call: Any, symbols: Any) -> Described:
-    """A Pallas kernel, with whatever it says of its cost."""
-    config = json.loads(call.attributes["backend_config"].value)["custom_call_config"]
-    estimate = config.get("cost_estimate", {})
-    attributes: dict[str, Any] = {name: int(count) for name, count in estimate.items()}
-    if splash := re.search(r"splash_m[hq]a_(fwd|dq|dkv)", str(call.location)):
-        with contextlib.suppress(KeyError):  # Other kernels take that name too.
-            metadata = call.attributes["mhlo.frontend_attributes"]["kernel_metadata"].value
-            sizes = json.loads(json.loads(metadata)["xprof_metadata"])
-            suffix = "" if splash[1] == "fwd" else f"_{splash[1]}"
-            blocks = {f"block_{side}": sizes[f"block_{side}{suffix}"] for side in ("q", "kv")}
-            layouts = {name: sizes[name] for name in ("q_layout", "v_layout")}
-            attributes |= {"splash": splash[1], **blocks, **layouts}
-    return "mosaic", attributes
-
-
 def _layout_constraint(call: Any, symbols: Any) -> Described:
     """`with_layout_constraint` is a reshape to the same shape, whose layout is not free."""
     (layout,) = call.attributes["result_layouts"]
@@ -102,6 +84,5 @@ _RULES: dict[str, Callable[[Any, Any], Described]] = {
     "LayoutConstraint": _layout_constraint,
     "LuDecomposition": lambda call, symbols: ("lu", {}),
     "PartialReduce": _partial_reduce,
-    "tpu_custom_call": _mosaic,
     "xla_ffi_python_cpu_callback": _callback,
 }

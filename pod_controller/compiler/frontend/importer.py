@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from chip_worker import ops
 from chip_worker.errors import unsupported
 from chip_worker.ir.program import Block, Op, Value
-from pod_controller.compiler.frontend import clamps, custom_calls, offload, psums, zeros
+from pod_controller.compiler.frontend import clamps, custom_calls, offload, pallas, psums, zeros
 from pod_controller.compiler.frontend.attributes import read_attributes, read_type
 from pod_controller.compiler.frontend.canonical import canonicalize
 from pod_controller.compiler.frontend.sources import user_line
@@ -95,13 +95,16 @@ class _Builder:
             return operands
         if target == "AllocateBuffer":  # jnp.empty
             return self._zero(call, operands)
-        name, attributes = custom_calls.describe(call, self._symbols, source)
         types = [result.type for result in call.results]
         is_tuple = len(types) == 1 and isinstance(types[0], ir.TupleType)
         if is_tuple:
             types = [types[0].get_type(at) for at in range(types[0].num_types)]
         results = tuple(read_type(each, source) for each in types)
-        self._emit(Op(name, tuple(operands), results, attributes, (), source))
+        if target == pallas.TARGET:
+            self._emit(pallas.import_call(call, tuple(operands), results, source))
+        else:
+            name, attributes = custom_calls.describe(call, self._symbols, source)
+            self._emit(Op(name, tuple(operands), results, attributes, (), source))
         return [list(results)] if is_tuple else results
 
     def _emit(self, op: Op) -> tuple[Value, ...]:

@@ -1,6 +1,7 @@
 """From the StableHLO that a client sends to the program for one device."""
 
 import collections
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,6 +68,8 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
             main, "res_attrs", main.type.results, block.results, parts.result_shardings
         )
         is_eager = marks.EAGER in whole.operation.attributes
+        flags = whole.operation.attributes.get(marks.FLAGS)
+        flags = json.loads(flags.value) if flags else {}
         for at, (port, argument) in enumerate(zip(inputs, main.arguments, strict=True)):
             port.name = sources.argument_name(argument.location) or f"argument {at}"
         uneven = list(constraints.uneven(whole, artifact, inputs + outputs))
@@ -89,6 +92,7 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
         findings=uneven,
         assumptions=dict.fromkeys(user_layouts.other_tiles(inputs + outputs, asked)),
         is_eager=is_eager,
+        flags=flags,
         is_ieee=request.is_ieee,
     )
     if len(devices) > 1 and not request.use_shardy:

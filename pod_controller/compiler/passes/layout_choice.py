@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from chip_worker.ir import layouts
 from chip_worker.ir.layouts import Layout
-from chip_worker.ir.program import Block, Op, Shape, Value
+from chip_worker.ir.program import PALLAS_CALL, Block, Op, Shape, Value
 from chip_worker.ir.traits import Aliasing, Kind
 from chip_worker.ops import is_control_flow, kind, traits
 from pod_controller.compiler.analysis import buffers, graph, relayouts
@@ -34,7 +34,7 @@ def pads_little(value: Value, layout: Layout) -> bool:
 def required(op: Op, at: int, layout: Layout) -> Layout:
     """The layout that an op needs in place of this one. Its results come after its operands."""
     value = (op.operands + op.results)[at]
-    if op.name == "mosaic":
+    if kind(op) is Kind.PALLAS:
         return layouts.row_major(len(value.shape))
     if "layout" in op.attributes:  # The user's constraint.
         return tuple(op["layout"])
@@ -83,7 +83,7 @@ class Choice:
 
     def _constrain(self, ops: list[Op]) -> None:
         for op in ops:
-            if op.name in ("convolution", "mosaic") or "layout" in op.attributes:
+            if op.name in ("convolution", PALLAS_CALL) or "layout" in op.attributes:
                 for at, value in enumerate(op.operands + op.results):
                     self._offer(value, required(op, at, value.layout), math.inf)
         self._accept_offers()

@@ -30,7 +30,7 @@ def order_for_memory(main: Block, target: Target) -> Block:
 
 
 def _is_heavy(op: Op) -> bool:
-    return is_control_flow(op) or graph.matmul_of(op) is not None
+    return is_control_flow(op) or kind(op) is Kind.PALLAS or graph.matmul_of(op) is not None
 
 
 def _earliest_first(block: Block) -> Block:

@@ -16,12 +16,12 @@ from chip_worker.ops import is_control_flow, kind, traits
 from pod_controller.compiler import rewriting
 from pod_controller.compiler.analysis import buffers, graph
 from pod_controller.compiler.analysis.memory import Memory, Usage
-from pod_controller.compiler.cost import kernels, transfers
+from pod_controller.compiler.cost import transfers
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.cost.work import Work
 from pod_controller.compiler.passes import pipelining
 from pod_controller.compiler.timing.clock import Clock, Flight
-from pod_controller.compiler.timing.timing import Timer
+from pod_controller.compiler.timing.timing import Timer, core_work
 
 # How many kernels and transfers ahead to look, which bounds the time to compile.
 _WINDOW = 32
@@ -86,7 +86,7 @@ class _ListScheduler:
     def __init__(self, scheduler: _Scheduler, block: Block, usage: Usage, room: int) -> None:
         self._block = block
         self._clock = Clock()
-        self._work = kernels.kernel_costs(block, scheduler.target.chip)
+        self._work = core_work(block, scheduler.target)
         for op in filter(is_control_flow, block.ops):
             self._work[op] = Work(self._work[op].seconds + scheduler.timer.region_seconds(op))
         starts = [op for op in block.ops if kind(op) is Kind.START]
@@ -114,7 +114,7 @@ class _ListScheduler:
         for op in self._block.ops:
             before = frozenset().union(*(origins[value] for value in op.operands))
             if op in self._transfers or self._work[op].seconds or self._created[op]:
-                if traits(op).aliasing is Aliasing.UPDATES or kind(op) is Kind.LOOP:
+                if traits(op).aliasing is Aliasing.UPDATES or kind(op) in (Kind.LOOP, Kind.PALLAS):
                     # If it came before another reader, it would have to copy the whole array.
                     before = before.union(*map(readers.__getitem__, usage.buffers.overwritable(op)))
                 for value in op.operands:

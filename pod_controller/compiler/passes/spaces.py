@@ -113,6 +113,6 @@ def _fed_to_mxu(op: Op) -> list[Value]:
 
 
 def _works_in_hbm(op: Op) -> bool:
-    if kind(op) in (Kind.START, Kind.DONE, Kind.OPAQUE) or is_control_flow(op):
+    if kind(op) in (Kind.START, Kind.DONE, Kind.OPAQUE, Kind.PALLAS) or is_control_flow(op):
         return True
     return kind(op) is Kind.MOVE and traits(op).aliasing is Aliasing.UPDATES

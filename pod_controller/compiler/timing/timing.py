@@ -7,12 +7,14 @@ from typing import NamedTuple
 from chip_worker.errors import used_at
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind
+from chip_worker.mosaic.signature import describe
 from chip_worker.ops import is_control_flow, kind
 from pod_controller.compiler.analysis import buffers
 from pod_controller.compiler.cost import kernels, transfers
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.cost.transfers import Transfer
-from pod_controller.compiler.cost.work import Work
+from pod_controller.compiler.cost.work import Work, moving
+from pod_controller.compiler.timing import pallas
 from pod_controller.compiler.timing.clock import Clock, Flight
 
 
@@ -27,6 +29,9 @@ class Span:
     regions: list["Repeated"] = dataclasses.field(default_factory=list)
     transfer: Transfer | None = None  # Of a start.
     transfer_start: float = 0
+    is_copy_only: bool = (
+        False  # Of a Pallas kernel that is a part of its own: what comes before it.
+    )
 
 
 @dataclasses.dataclass
@@ -59,6 +64,31 @@ class Part(NamedTuple):
     assumption: str = ""
 
 
+def core_work(block: Block, target: Target) -> dict[Op, Work]:
+    """For each op but transfers. A Pallas kernel that depends on data has what is assumed."""
+    costs = kernels.kernel_costs(block, target.chip)
+    for op in (op for op in block.ops if kind(op) is Kind.PALLAS):
+        own = pallas_work(op, target)
+        costs[op] = dataclasses.replace(
+            own,
+            seconds=own.seconds + costs[op].seconds,
+            hbm_bytes=own.hbm_bytes + costs[op].hbm_bytes,
+            dma_seconds=own.dma_seconds + costs[op].dma_seconds,
+            written_bytes=own.written_bytes + costs[op].written_bytes,
+        )
+    return costs
+
+
+def pallas_work(call: Op, target: Target) -> Work:
+    return pallas.timer_of(call, target).work(pallas.tables_of(call))
+
+
+def alone(call: Op, work: Work) -> Timeline:
+    """Of a Pallas kernel that is a part of its own."""
+    span = _span(call, 0, work)
+    return Timeline([span], work.seconds, work.seconds - span.own_seconds)
+
+
 class Timer:
     """It remembers each region's timeline, so passes can ask again."""
 
@@ -76,6 +106,9 @@ class Timer:
         found = {0: Part(self.timeline(main))}
 
         def visit(block: Block, count: float) -> None:
+            for op in filter(_is_kernel_apart, block.ops):
+                timeline = alone(op, pallas_work(op, self.target))
+                found[op["parts"][0]] = Part(timeline, count, 1, _assumption(op))
             for op in filter(is_control_flow, block.ops):
                 for at, share in enumerate(self._shares(op)):
                     if "parts" in op.attributes:
@@ -97,6 +130,8 @@ class Timer:
         return sum(share * self.seconds(region) for share, region in shares)
 
     def _undecided_seconds(self, op: Op) -> float:
+        if _is_kernel_apart(op):
+            return pallas_work(op, self.target).seconds
         if not is_control_flow(op):
             return 0
         decided = sum(each.times * each.timeline.seconds for each in self._decided(op))
@@ -118,7 +153,7 @@ class Timer:
         return list(map(Repeated, map(self.timeline, op.regions), self._shares(op)))
 
     def _time(self, block: Block) -> Timeline:
-        costs = kernels.kernel_costs(block, self.target.chip)
+        costs = core_work(block, self.target)
         clock = Clock()
         spans: list[Span] = []
         flights: dict[Value, Flight] = {}
@@ -135,7 +170,26 @@ class Timer:
                 spans[-1].own_seconds += stalled
                 stalled = 0
         clock.finish()
-        return _timeline(spans, clock)
+        return self._without_kernels_apart(_timeline(spans, clock))
+
+    def _without_kernels_apart(self, timeline: Timeline) -> Timeline:
+        """Transfers hide behind what is assumed of those, but their time is their own parts'."""
+        removed = 0.0
+        for span in timeline.spans:
+            span.start -= removed
+            span.transfer_start = max(span.transfer_start - removed, 0)
+            if _is_kernel_apart(span.op):
+                own = pallas_work(span.op, self.target)
+                apart = alone(span.op, own)
+                removed += own.seconds
+                timeline.exposed_seconds = max(timeline.exposed_seconds - apart.exposed_seconds, 0)
+                span.own_seconds -= apart.spans[0].own_seconds
+                copied = span.work.written_bytes - own.written_bytes
+                span.work = moving(copied, copied, self.target.chip)
+                span.own_seconds = span.own_seconds if span.own_seconds > 1e-15 else 0
+                span.is_copy_only = True
+        timeline.seconds = max(timeline.seconds - removed, 0)
+        return timeline
 
     def _start(self, op: Op, clock: Clock, flights: dict[Value, Flight]) -> Span:
         transfer = transfers.cost_of(buffers.transfer_of(op), self.target)
@@ -148,7 +202,7 @@ class Timer:
         return span
 
     def _run(self, op: Op, work: Work, clock: Clock) -> Span:
-        span = Span(op, clock.now, work, work.seconds)
+        span = _span(op, clock.now, work)
         if not is_control_flow(op):
             clock.work(work)
             return span
@@ -160,6 +214,15 @@ class Timer:
         span.work = dataclasses.replace(work, seconds=work.seconds + inside)
         clock.work(Work(span.work.seconds, dma_seconds=span.work.seconds))  # HBM is the regions'.
         return span
+
+
+def _span(op: Op, start: float, work: Work) -> Span:
+    exposed = work.remote.exposed_seconds if work.remote else 0
+    return Span(op, start, work, work.seconds - exposed)
+
+
+def _is_kernel_apart(op: Op) -> bool:
+    return kind(op) is Kind.PALLAS and "parts" in op.attributes
 
 
 def _timeline(spans: list[Span], clock: Clock) -> Timeline:
@@ -178,6 +241,12 @@ def _timeline(spans: list[Span], clock: Clock) -> Timeline:
 
 def _assumption(op: Op) -> str:
     where = used_at(op.source)
+    if kind(op) is Kind.PALLAS:
+        return (
+            f"The {describe(op)} depends on unknown data. Its lengths and counts are assumed to be "
+            "the largest that its arrays allow, its indices to spread evenly, and any other branch "
+            "to take its more expensive side."
+        )
     if kind(op) is Kind.LOOP:
         return f"The loop{where} depends on unknown data. One iteration is assumed."
     return f"The branch{where} depends on unknown data. The most expensive is assumed."

@@ -49,7 +49,12 @@ def _add(
 
 
 def name_of(span: Span) -> str:
-    return f"{span.transfer.name}_start" if span.transfer else main_op(span.op).name
+    return f"{span.transfer.name}_start" if span.transfer else shown_name(main_op(span.op))
+
+
+def shown_name(op: Op) -> str:
+    """A Pallas kernel has its own."""
+    return str(op.get("kernel", op.name))
 
 
 def main_op(op: Op) -> Op:

@@ -16,8 +16,8 @@ from chip_worker.ops.elementwise import Function
 from chip_worker.ops.kernel import Kernel
 from chip_worker.scratchpad import Scratchpad
 from pod_controller.compiler.cost.mxu import product_of
-from pod_controller.runtime.small_values import collectives
-from pod_controller.runtime.small_values.needs import Needs
+from pod_controller.compiler.small_values import collectives
+from pod_controller.compiler.small_values.needs import Needs
 
 # A value on each partition, or just once if all have the same.
 Copies = tuple[Array, ...]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind
 from chip_worker.ops import kind, traits
-from pod_controller.runtime.small_values import collectives
+from pod_controller.compiler.small_values import collectives
 
 # Places among an op's operands or a block's parameters. None stands for what is never known.
 Places = frozenset[int] | None

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from chip_worker.ir import dtypes, encoding
 from chip_worker.ir.program import Value
 from chip_worker.ops import arithmetic, inlining
-from pod_controller.runtime.small_values.control import Tally, follow
-from pod_controller.runtime.small_values.values import Copies, Evaluator, entering
+from pod_controller.compiler.small_values.control import Tally, follow
+from pod_controller.compiler.small_values.values import Copies, Evaluator, entering
 from pod_proto import marks
 from pod_proto.compiler_pb2 import Compiled, Port
 
