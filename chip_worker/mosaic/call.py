@@ -128,7 +128,7 @@ class Call:
             for pipe in pipes:
                 pipe.flush()
         except KernelFault as fault:
-            raise self._interpreter.fault(fault, self._op.source) from None
+            raise self._interpreter.fault(fault, self._op["line"]) from None
 
     def _passed_semaphores(self, whole: dict[Value, Ref]) -> list[Ref]:
         """Each of those that come in or go out as arrays, as when a later kernel awaits a DMA."""
@@ -150,16 +150,16 @@ class Call:
             semaphore.absorb_all()
             total = semaphore.count + max(semaphore.expected, 0)
             try:
-                core.wait(ref, total, self._op.source)
+                core.wait(ref, total, self._op["line"])
             except KernelFault as fault:
-                raise self._interpreter.fault(fault, self._op.source) from None
+                raise self._interpreter.fault(fault, self._op["line"]) from None
             ref.write(np.full(ref.shape, total, ref.dtype))
 
     def _check_semaphores(self, launch: Launch) -> None:
         semaphores = launch.inbox.semaphores
         for address in [x for x in semaphores if x[:2] == (launch.site, launch.occurrence)]:
             if (problem := semaphores.pop(address).leftover()) and self._op["checks_semaphores"]:
-                raise self._interpreter.fault(KernelFault(problem), self._op.source)
+                raise self._interpreter.fault(KernelFault(problem), self._op["line"])
 
     def _report(self, operands: tuple[Array, ...], cores: list[Core]) -> None:
         """Its time depends on data, so the controller is told all that decided its course."""

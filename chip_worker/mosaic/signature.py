@@ -6,7 +6,7 @@ place in the grid and the tables to the first element of each window.
 
 | Attribute | |
 |---|---|
-| `kernel` | Its name. |
+| `kernel`, `line` | Its name, and the first line of its own that does anything. |
 | `grid`, `semantics` | For each axis, its side or `DYNAMIC`, and how cores may share it. |
 | `prefetch` | How many tables there are. |
 | `buffers` | For each table, input and result, how many blocks of it are on the chip at once. With none, the body gets the array itself. |
@@ -74,7 +74,8 @@ class Signature:
 
 
 def describe(call: Op) -> str:
-    return f"Pallas kernel `{call['kernel']}`{used_at(call.source)}"
+    called = f" (called at {call.source})" if call.source not in ("", call["line"]) else ""
+    return f"Pallas kernel `{call['kernel']}`{used_at(call['line'])}{called}"
 
 
 def by_role(op: Op, operands: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import pytest
 
 from chip_worker.ir import text
+from chip_worker.ir.program import PALLAS_CALL
 from chip_worker.ir.traits import Kind, Traits, Unit
 from chip_worker.ops import OPS, inlining
 from compiling import target_of
@@ -10,7 +11,7 @@ from pod_controller.compiler import pipeline
 from pod_controller.compiler.cost import instructions, kernels, network, vector
 from pod_controller.compiler.timing.timing import Timer
 
-FOR_ESTIMATES_ONLY = {"mosaic", "unknown"}
+FOR_ESTIMATES_ONLY = {"unknown"}
 
 
 def cost_table(row):
@@ -21,6 +22,8 @@ def cost_table(row):
         return instructions.COUNTS
     if row.kind is Kind.OPAQUE:
         return kernels.OPAQUE_RULES
+    if row.kind is Kind.PALLAS:  # Its cost is that of its body.
+        return None
     if row.unit is Unit.NONE or (row.rule is None and row.kind in (Kind.KERNEL, Kind.START)):
         return None
     return vector.RULES
@@ -28,7 +31,7 @@ def cost_table(row):
 
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_has_a_value(name):
-    has_value = OPS[name].rule is not None or inlining.is_inlined(OPS[name])
+    has_value = OPS[name].rule is not None or inlining.is_inlined(OPS[name]) or name == PALLAS_CALL
     assert has_value == (name not in FOR_ESTIMATES_ONLY)
 
 

@@ -1,7 +1,7 @@
 """Compiles and runs programs with Pallas kernels on chips within this process."""
 
+import contextlib
 import dataclasses
-import functools
 import inspect
 import re
 
@@ -23,11 +23,6 @@ from podsim._jax.target import lowering_for
 from routers import Routers
 
 
-@functools.cache
-def routers_of(name):
-    return Routers(parse_slice(name))
-
-
 @dataclasses.dataclass
 class Outcome:
     results: object
@@ -41,8 +36,7 @@ class Outcome:
 
 def execute(function, *arguments, slice="v5e-1", devices=1):
     """With several devices, each has its own rows of every argument and result."""
-    routers = routers_of(slice)
-    slice_, given = routers.slice, jax.tree.leaves(arguments)
+    slice_, given = parse_slice(slice), jax.tree.leaves(arguments)
     mesh = compiling.mesh_of(x=devices) if devices > 1 else None
     if mesh:
         rows = jax.P("x")
@@ -65,15 +59,15 @@ def execute(function, *arguments, slice="v5e-1", devices=1):
         with arithmetic.computing(is_ieee=False):
             return executable(run, shards), run
 
-    before = routers.link_bytes()
-    shards, runs = zip(*routers.on_devices(work, devices), strict=True)
+    with contextlib.closing(Routers(slice_)) as routers:
+        shards, runs = zip(*routers.on_devices(work, devices), strict=True)
+        sent = +routers.link_bytes()
     leaves = [np.concatenate(each) if mesh else each[0] for each in zip(*shards, strict=True)]
     with lowering_for(slice_.chip):
         structure = jax.tree.structure(jitted.eval_shape(*types))
     calls = [[_call(*each) for each in run.kernel_calls.items()] for run in runs]
     parts = dict(enumerate(plan.compiled.parts)) | Kernels(plan.compiled, slice_).of_run(calls)
     ran = [(parts[at], count) for at, count in {0: 1, **runs[0].parts}.items()]
-    sent = routers.link_bytes() - before
     return Outcome(jax.tree.unflatten(structure, leaves), plan, ran, sent)
 
 

@@ -42,6 +42,11 @@ def change(shape: Shape, old: Sequence[int], new: Sequence[int]) -> Change:
     return Change.ROWS if old[0] == new[0] else Change.LANES
 
 
+def turns_tiles(shape: Shape, old: Sequence[int], new: Sequence[int]) -> bool:
+    """Whether the lanes become the sublanes, which is what the transpose unit is built for."""
+    return ordered(shape, old)[:1] == ordered(shape, new)[1:2]
+
+
 def linked(op: Op) -> Iterator[tuple[int, Value]]:
     """The places of the operands that are laid out as a result is, each with that result."""
     if kind(op) in (Kind.BARRIER, Kind.COLLECTIVE, Kind.COPY) or op.name == "sort":

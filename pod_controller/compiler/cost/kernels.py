@@ -75,6 +75,8 @@ OPAQUE_RULES = {"callback": _callback}
 
 
 def _vector_cycles(op: Op, chip: Chip) -> float:
+    if op.get("turns_tiles"):
+        return vector.transposing_cycles(op.result) / chip.cores_per_device
     if op.get("moves") == "lanes":
         return (
             op.result.size

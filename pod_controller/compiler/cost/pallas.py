@@ -17,15 +17,11 @@ from chip_worker.ir.traits import Kind
 from chip_worker.ops import OPS
 from pod_controller.compiler.cost import instructions, mxu
 from pod_controller.compiler.cost.instructions import Count
+from pod_controller.compiler.cost.vector import CROSS_LANE_UNITS, REGISTER_BYTES, transposing_cycles
 from pod_controller.compiler.cost.work import Work
 
-_REGISTER_BYTES = 4 * layouts.SUBLANES * layouts.LANES
-
-# These three are assumed. A core issues two scalar ops in a cycle, and one store of a register.
+# Assumed. A core issues two scalar ops in a cycle, and one store of a register.
 _SCALAR_SLOTS = 2
-# It has two units that move data across lanes. One takes a register's rows one by one to transpose
-# them, and a whole register at once for anything else.
-_CROSS_LANE_UNITS = 2
 
 # Instructions for each register of the result, of the ops that only kernels have.
 COUNTS = {
@@ -54,7 +50,7 @@ class _Demand:
 def registers(value: Value) -> float:
     """Arithmetic is on 32 bits, whatever the type."""
     layout = layouts.row_major(len(value.shape))
-    return max(layouts.padded_bytes(np.dtype(np.float32), value.shape, layout) / _REGISTER_BYTES, 1)
+    return max(layouts.padded_bytes(np.dtype(np.float32), value.shape, layout) / REGISTER_BYTES, 1)
 
 
 def transposed_by_mxu(ops: Sequence[Op]) -> set[Value]:
@@ -95,7 +91,7 @@ def _add(demand: _Demand, op: Op, chip: Chip) -> None:
     elif op.name in ("arg_reduce", "reduce"):
         _add_reduction(demand, op)
     elif op.name == "store" and op.operands[0].shape:
-        demand.stores += max(op.operands[0].padded_bytes / _REGISTER_BYTES, 1)
+        demand.stores += max(op.operands[0].padded_bytes / REGISTER_BYTES, 1)
     elif op.name == "dma_start":
         demand.scalar += chip.index_nanoseconds * chip.clock_ghz
     elif op.name.startswith("ref_") or not any(value.shape for value in op.results):
@@ -123,7 +119,7 @@ def _add_reduction(demand: _Demand, op: Op) -> None:
     steps = 3 if op.name == "arg_reduce" else 1  # A comparison, and a selection of two things.
     demand.instructions.append(Count(steps * registers(x)))
     if len(x.shape) - 1 in op.get("dimensions", (op.get("axis"),)):
-        demand.cross_lane += max(op.result.size / layouts.SUBLANES, 1) / _CROSS_LANE_UNITS
+        demand.cross_lane += max(op.result.size / layouts.SUBLANES, 1) / CROSS_LANE_UNITS
 
 
 def _add_movement(demand: _Demand, op: Op, chip: Chip) -> None:
@@ -132,13 +128,12 @@ def _add_movement(demand: _Demand, op: Op, chip: Chip) -> None:
     sides = {value.shape[-1] for value in op.operands + op.results if value.size > 1}
     is_aligned = len(sides) <= 1 or all(side % layouts.LANES == 0 for side in sides)
     if op.name == "transpose" and op["permutation"][last] != last:
-        packed = op.result.padded_bytes / _REGISTER_BYTES
-        demand.cross_lane += packed * layouts.SUBLANES / _CROSS_LANE_UNITS
+        demand.cross_lane += transposing_cycles(op.result)
     elif op.name in ("rotate", "take_along"):
-        demand.cross_lane += count / _CROSS_LANE_UNITS
+        demand.cross_lane += count / CROSS_LANE_UNITS
     elif op.name == "broadcast_in_dim" and op.operands[0].shape[-1:] == (1,):
-        demand.cross_lane += math.ceil(op.operands[0].size / layouts.SUBLANES) / _CROSS_LANE_UNITS
+        demand.cross_lane += math.ceil(op.operands[0].size / layouts.SUBLANES) / CROSS_LANE_UNITS
     elif op.name == "reshape" and not is_aligned and 1 not in sides:
-        demand.cross_lane += op.result.size * 4 / _REGISTER_BYTES * chip.relayout_cycles
+        demand.cross_lane += op.result.size * 4 / REGISTER_BYTES * chip.relayout_cycles
     elif op.name in ("concatenate", "slice") and not is_aligned:
-        demand.cross_lane += count / _CROSS_LANE_UNITS
+        demand.cross_lane += count / CROSS_LANE_UNITS

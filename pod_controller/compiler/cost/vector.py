@@ -21,9 +21,20 @@ from pod_controller.compiler.cost.instructions import Count
 # that grows with its square. It is assumed to be a register's width.
 _BASE_LENGTH = layouts.LANES
 
+REGISTER_BYTES = 4 * layouts.SUBLANES * layouts.LANES
+
+# Assumed. A core has two units that move data across lanes. One takes a register's rows one by one
+# to transpose them, and a whole register at once for anything else.
+CROSS_LANE_UNITS = 2
+
+
+def transposing_cycles(result: Value) -> float:
+    """Of one core. Narrow types stay packed."""
+    return result.padded_bytes / REGISTER_BYTES * layouts.SUBLANES / CROSS_LANE_UNITS
+
 
 def registers(shape: Shape) -> float:
-    return layouts.footprint(np.dtype(np.float32), shape) / (4 * layouts.SUBLANES * layouts.LANES)
+    return layouts.footprint(np.dtype(np.float32), shape) / REGISTER_BYTES
 
 
 def cycles(op: Op, chip: Chip) -> float:

@@ -73,8 +73,13 @@ class _Copier:
             self._copy(value, self._copies[value, layout], change, source)
         return self._copies[value, layout]
 
-    def _copy(self, value: Value, result: Value, change: Change, source: str) -> None:
-        self._ops.append(Op("copy", (value,), (result,), {"moves": change.value}, (), source))
+    def _copy(
+        self, value: Value, result: Value, change: Change, source: str, *, reshapes: bool = False
+    ) -> None:
+        copy = Op("copy", (value,), (result,), {"moves": change.value}, (), source)
+        if not reshapes and relayouts.turns_tiles(value.shape, value.layout, result.layout):
+            copy = copy.with_attributes(turns_tiles=1)
+        self._ops.append(copy)
 
     def _emit(self, op: Op, natural: Layout, least: Change = Change.NONE) -> None:
         """An op whose one result comes out in the `natural` layout."""
@@ -86,7 +91,7 @@ class _Copier:
             return
         made = op.result.in_layout(natural)
         self._ops.append(dataclasses.replace(op, results=(made,)))
-        self._copy(made, op.result, change, op.source)
+        self._copy(made, op.result, change, op.source, reshapes=op.name == "reshape")
 
     def _bitcast(self, op: Op) -> None:
         (operand,) = op.operands

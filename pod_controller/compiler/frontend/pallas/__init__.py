@@ -67,6 +67,7 @@ def _read_kernel(config: str, arrays: int, source: str) -> tuple[dict[str, Any],
         semantics = list(map(enum_name, main.attributes.get("dimension_semantics", ())))
         attributes = {
             "kernel": name,
+            "line": next((op.source for op in body.walk() if op.source != source), source),
             "grid": tuple(grid),
             "semantics": _with_core_axis(semantics, grid, body),
             "prefetch": prefetch,

@@ -31,7 +31,8 @@ def decoded(config: Mapping[str, Any]) -> Iterator[Any]:
 
 def _read_locations(encoded: str) -> Iterator[Any]:
     """The bindings cannot take a location out of a list, so each is given an op of its own."""
-    text = ir.Module.parse(base64.b64decode(encoded)).operation.get_asm(enable_debug_info=True)
+    kept: Any = ir.Module.parse(base64.b64decode(encoded))
+    text = kept.operation.get_asm(enable_debug_info=True)
     definitions, _, rest = text.rpartition("module attributes {tpu.locs = [")
     ops = (f'"x.x"() : () -> () loc({name})\n' for name in rest.partition("]")[0].split(", "))
     return iter([op.location for op in ir.Module.parse(definitions + "".join(ops)).body.operations])
