@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from helpers import make_mesh, normal, podsim_command, put, write_script
+from helpers import make_mesh, normal, podsim_command, put, reported, write_script
 
 TRAINING = """
 import sys
@@ -199,10 +199,6 @@ def test_a_report_that_cannot_be_written_is_refused_first(tmp_path):
             "estimate", "--slice", "v5e-1", "--report", tmp_path / name, __file__
         )
         assert (result.returncode, name in result.stderr) == (2, True)
-
-
-def reported(pod, name):
-    return next(each for each in pod._client.report().programs if each.name == f"jit_{name}")
 
 
 def test_a_run_costs_the_branches_and_turns_that_it_took(pod):

@@ -80,6 +80,10 @@ def program_text(function, *arguments):
     return function.lower(*arguments).compile().as_text()
 
 
+def reported(pod, name):
+    return next(each for each in pod._client.report().programs if each.name == f"jit_{name}")
+
+
 def link_bytes(pod):
     """Bytes sent so far, by (chip, neighbour)."""
     chips = pod._client.status().chips
