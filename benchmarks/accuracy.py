@@ -24,6 +24,8 @@ def predict(row):
     seconds = work.host_seconds + sum(weight * program.seconds for weight, program in programs)
     if "layers" in row:
         return {"predicted": seconds, "fits": programs[0][1].fits}
+    if "kernel" in row:
+        return {"predicted": 1e6 * seconds, "fits": programs[0][1].fits}
     return {"predicted": 1e6 * seconds}
 
 
@@ -35,11 +37,11 @@ def print_errors(rows):
             errors[workloads.set_of(row)].append(error)
             if "layers" in row:
                 errors["training", "all"].append(error)
-    print(f"{'kind':11}{'set':26}{'rows':>5}{'mean error':>12}{'worst':>8}")
+    print(f"{'kind':11}{'set':28}{'rows':>5}{'mean error':>12}{'worst':>8}")
     for (kind, name), each in errors.items():
-        print(f"{kind:11}{name:26}{len(each):5}{statistics.mean(each):12.1%}{max(each):8.1%}")
-    if steps := [row["fits"] for row in rows if "fits" in row]:
-        print(f"{sum(steps)} of {len(steps)} training rows fit.")
+        print(f"{kind:11}{name:28}{len(each):5}{statistics.mean(each):12.1%}{max(each):8.1%}")
+    if verdicts := [row["fits"] for row in rows if "fits" in row]:
+        print(f"{sum(verdicts)} of {len(verdicts)} training steps and kernels fit.")
     if missing := sum(row["predicted"] is None for row in rows):
         print(f"{missing} of {len(rows)} rows need something that podsim lacks.")
 

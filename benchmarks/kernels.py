@@ -17,6 +17,9 @@ from jax.experimental.pallas.ops.tpu import flash_attention
 # What a call that the host timed adds: that of the same sources' plain programs.
 HOST_SECONDS = {"device": 0, "host": 110e-6, "host_2_digits": 400e-6}
 
+# Seven of these have up to 35.5 MiB of blocks and scratch, so they ran with the limit raised.
+FLAGS = {("tokamax_gmm", "tpu7x"): {"xla_tpu_scoped_vmem_limit_kib": 48 * 1024}}
+
 
 def settings(text):
     pairs = (word.split("=") for word in text.split())

@@ -123,8 +123,10 @@ def kernel(row):
     if row["kernel"] in kernels.SPARSE:
         raise NotModelledError("the mask")
     shapes, blocks = kernels.settings(row["shapes"]), kernels.settings(row["block_sizes"])
-    program = kernels.KERNELS[row["kernel"]](shapes, blocks)
-    work = on_one_device({"gen": row["generation"]}, (1, *program))
+    function, arguments = kernels.KERNELS[row["kernel"]](shapes, blocks)
+    flags = kernels.FLAGS.get((row["kernel"], row["generation"]))
+    jitted = jax.jit(function, compiler_options=flags)
+    work = on_one_device({"gen": row["generation"]}, (1, jitted, arguments))
     return dataclasses.replace(work, host_seconds=kernels.HOST_SECONDS[row["timing"]])
 
 

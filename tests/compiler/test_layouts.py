@@ -109,6 +109,13 @@ def test_a_transposed_argument_is_copied_once():
     assert plan(jnp.transpose, X).count("copy") == 1
 
 
+def test_the_transpose_unit_turns_lanes_into_sublanes_faster_than_into_anything_else():
+    def seconds(*order):
+        return plan(lambda x: x.transpose(order), array(256, 256, 256)).seconds
+
+    assert seconds(2, 0, 1) > 1.3 * seconds(0, 2, 1)
+
+
 def test_a_layout_does_not_spread_to_where_it_would_pad():
     compiled = plan(lambda x: jnp.sort(-x[:, :3], 0).max(), array(2**20, 128), vmem_mib=16)
     assert compiled.temporaries <= 16 * 2**20

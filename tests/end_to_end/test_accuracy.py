@@ -31,7 +31,14 @@ def test_every_set_meets_its_target():
     for row in (row for row in rows if "program" in row):
         error = abs(row["predicted"] / float(row["measured_us"]) - 1)
         errors[row["program"], None, 0.07].append(error)
-    assert len(errors) == 30
+    for row in (row for row in rows if "kernel" in row and row["predicted"]):
+        assert row["fits"]
+        error = abs(row["predicted"] / float(row["measured_us"]) - 1)
+        family = next((name for name in ("gmm", "matmul") if name in row["kernel"]), "attention")
+        for_attention = 0.20 if row["generation"] == "tpu7x" else 0.15
+        target = for_attention if family == "attention" else 0.08
+        errors[family, row["generation"], target].append(error)
+    assert len(errors) == 37
     assert [kind for kind, each in errors.items() if statistics.mean(each) > kind[-1]] == []
 
 

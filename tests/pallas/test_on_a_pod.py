@@ -2,6 +2,9 @@
 
 import functools
 import json
+import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +20,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 import library_kernels
 import podsim
 from helpers import (
+    ROOT,
     assert_close,
     make_mesh,
     normal,
@@ -192,3 +196,10 @@ def test_a_job_trains_through_a_kernel(service):
     for _ in range(3):
         weights, _ = run_on("cpu", functools.partial(step, library_kernels.causal), weights, x)
     library_kernels.assert_near(job.result(), weights)
+
+
+@pytest.mark.slow
+def test_the_example_finds_blocks_that_fit_and_give_the_product():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/tune_kernel.py"], text=True)
+    assert "does not fit" in output
+    assert re.search(r"The best is side=1024, .* it is 0\.\d\d% off", output)
