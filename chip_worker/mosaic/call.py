@@ -176,7 +176,8 @@ def _store(cores: list[Core], to: Address, line: str, place: Place, data: Array)
     core = cores[to.core]
     memory = next(x.memory for x in core.roots.values() if x.memory.number == place.memory)
     target = place.within(memory)
-    for read_at in refs.overlapping(target, core.reads[memory]):
+    reads = core.reads[memory].values()
+    for read_at in (at for parts, at in reads if np.shares_memory(parts, target.parts)):
         raise KernelFault(
             f"has read {target} at {read_at}, before the remote DMA into it, started at {line}, "
             "is awaited. On a TPU it would see old data, or only part of the new. Wait first."

@@ -1,5 +1,6 @@
 """The ops that start DMAs, signal semaphores and wait for them."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Op, Space
 from chip_worker.mosaic.core import Core
-from chip_worker.mosaic.refs import KernelFault, Memory, Ref
+from chip_worker.mosaic.refs import Accesses, KernelFault, Memory, Ref
 from chip_worker.mosaic.remote import Place
 from chip_worker.mosaic.semaphores import Arrival
 from chip_worker.mosaic.signature import by_role
@@ -41,10 +42,8 @@ def _send(core: Core, op: Op, given: dict[str, Any], target: Place | None, data:
     core.reads.clear()
 
 
-def _under_way(ref: Ref, accesses: dict[object, Any], line: str, amount: int) -> Arrival:
-    key = object()
-    accesses[key] = ref.parts, line
-    return Arrival(amount, line, ref, lambda: accesses.pop(key))
+def _under_way(ref: Ref, accesses: Accesses, line: str, amount: int) -> Arrival:
+    return Arrival(amount, line, ref.start, accesses.add(ref.parts, line))
 
 
 def _dma_start(op: Op) -> Function:
@@ -61,15 +60,15 @@ def _dma_start(op: Op) -> Function:
         if is_remote:
             _send(core, op, given, Place.of(target), source.read().copy())
             if "sent" in given:
-                core.semaphore(given["sent"]).arrivals.append(leaving)
+                core.semaphore(given["sent"]).add(leaving)
             else:
                 leaving.finish()
             return []
         target.check_drained()
         target.write(source.read())
         coming = _under_way(target, target.memory.filling, op.source, target.bytes)
-        core.semaphore(given["semaphore"]).arrivals.append(
-            Arrival(target.bytes, op.source, target, lambda: (coming.finish(), leaving.finish()))
+        core.semaphore(given["semaphore"]).add(
+            dataclasses.replace(coming, finish=lambda: (coming.finish(), leaving.finish()))
         )
         return []
 

@@ -1,11 +1,15 @@
 """Refs: views of a kernel's memory, whose bounds are checked where a TPU checks none."""
 
+import bisect
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from chip_worker.ir import dtypes, layouts
 from chip_worker.ir.dtypes import Array, DType
@@ -17,6 +21,41 @@ class KernelFault(Exception):
     """A kernel did what is undefined on a TPU. The text goes on from "The kernel ..."."""
 
 
+class OutOfRange(KernelFault):
+    pass
+
+
+class Accesses:
+    """Pieces of one memory, each with a line. They are sorted, since a gather has thousands."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[int, int, Array, str]] = []  # By first byte, and then by number.
+        self._numbers = itertools.count()
+        self._widest = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def add(self, parts: Array, line: str) -> Callable[[], None]:
+        """Returns what takes it out again."""
+        (start, stop), number = byte_bounds(parts), next(self._numbers)
+        self._widest = max(self._widest if self._entries else 0, stop - start)
+        bisect.insort(self._entries, (start, number, parts, line))
+        return functools.partial(self._remove, start, number)
+
+    def _remove(self, start: int, number: int) -> None:
+        del self._entries[bisect.bisect(self._entries, (start, number))]
+
+    def overlapping(self, parts: Array) -> list[str]:
+        """The lines of those that share an element with `parts`."""
+        if not self._entries:
+            return []
+        start, stop = byte_bounds(parts)
+        first, last = (bisect.bisect(self._entries, (x,)) for x in (start - self._widest, stop))
+        near = self._entries[first:last]
+        return [line for _, _, other, line in near if np.shares_memory(other, parts)]
+
+
 @dataclasses.dataclass(eq=False)
 class Memory:
     """An operand, a block or an allocation. Its `number` is the same on every device."""
@@ -25,8 +64,8 @@ class Memory:
     space: Space
     parts: Array  # Contiguous. See `words`.
     # What DMAs that have not been awaited write and read of it, and the lines that started them.
-    filling: dict[object, tuple[Array, str]] = dataclasses.field(default_factory=dict)
-    draining: dict[object, tuple[Array, str]] = dataclasses.field(default_factory=dict)
+    filling: Accesses = dataclasses.field(default_factory=Accesses)
+    draining: Accesses = dataclasses.field(default_factory=Accesses)
 
 
 @dataclasses.dataclass(slots=True)
@@ -43,8 +82,13 @@ class Ref:
         return -(-math.prod(self.shape) * dtypes.bits(self.dtype) // 8)
 
     @property
+    def start(self) -> int:
+        """The address of its first element in this process."""
+        return int(self.parts.ctypes.data)
+
+    @property
     def offset(self) -> int:
-        return int(self.parts.ctypes.data - self.memory.parts.ctypes.data)
+        return int(self.start - self.memory.parts.ctypes.data)
 
     def read(self) -> Array:
         """The result may be a view."""
@@ -121,14 +165,14 @@ class Ref:
         return Ref(self.memory, parts, dtype, (*leading, rows * before // after, columns))
 
     def check_filled(self) -> None:
-        for line in overlapping(self, self.memory.filling):
+        for line in self.memory.filling.overlapping(self.parts):
             raise KernelFault(
                 f"uses {self} before the DMA into it, started at {line}, is awaited. On a TPU it "
                 "would see old data, or only part of the new. Call the copy's wait() first."
             )
 
     def check_drained(self) -> None:
-        for line in overlapping(self, self.memory.draining):
+        for line in self.memory.draining.overlapping(self.parts):
             raise KernelFault(
                 f"writes to {self} before the DMA out of it, started at {line}, is awaited. On a "
                 "TPU the copy could take the new data. Call the copy's wait() first."
@@ -144,11 +188,6 @@ def _spans(starts: Sequence[Any], sizes: Shape, strides: Shape) -> tuple[slice, 
         slice(int(start), int(start) + (size - 1) * step + 1, step)
         for start, size, step in zip(starts, sizes, steps, strict=True)
     )
-
-
-def overlapping(ref: Ref, accesses: dict[Any, tuple[Array, str]]) -> list[str]:
-    """The lines of those accesses that share an element with the ref."""
-    return [line for parts, line in accesses.values() if np.shares_memory(parts, ref.parts)]
 
 
 def poison(dtype: DType) -> Array:

@@ -113,7 +113,7 @@ class Inbox:
         arrival = Arrival(_amount(target, data), line)
         if target:
             arrival.finish = lambda: self.store(to, line, target, data)
-        self.semaphores[to].arrivals.append(arrival)
+        self.semaphores[to].add(arrival)
 
     def close(self) -> None:
         for device in self._peers:

@@ -1,7 +1,7 @@
 """Semaphores, and the DMAs and signals that raise them."""
 
-import collections
 import dataclasses
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,24 +27,32 @@ class Arrival:
 
     amount: int  # Of a DMA, its bytes.
     line: str
-    ref: Ref | None = None  # What a DMA of this core's own writes or reads.
+    start: int | None = None  # Of the ref that a DMA of this core's own writes or reads.
     finish: Callable[[], object] = lambda: None
 
 
 @dataclasses.dataclass
 class Semaphore:
     count: int = 0
-    arrivals: collections.deque[Arrival] = dataclasses.field(default_factory=collections.deque)
+    # In order. A dictionary, since any one of thousands may be taken out.
+    arrivals: OrderedDict[Arrival, None] = dataclasses.field(default_factory=OrderedDict)
+    by_start: dict[int | None, deque[Arrival]] = dataclasses.field(default_factory=dict)
     expected: int = 0  # What was sent to its twins on other devices, less what has come from them.
     line: str = ""  # Of the last arrival that took effect.
 
+    def add(self, arrival: Arrival) -> None:
+        self.arrivals[arrival] = None
+        self.by_start.setdefault(arrival.start, deque()).append(arrival)
+
     def absorb(self, wanted: Ref | None) -> None:
         """DMAs that share a semaphore end in any order, so the one asked for may be first."""
-        arrival = self.arrivals[0]
-        if wanted and len(self.arrivals) > 1:
-            alike = (x for x in self.arrivals if x.ref and x.ref.memory is wanted.memory)
-            arrival = next((x for x in alike if x.ref and x.ref.offset == wanted.offset), arrival)
-        self.arrivals.remove(arrival)
+        start = next(iter(self.arrivals)).start
+        if wanted and wanted.start in self.by_start:
+            start = wanted.start
+        arrival = self.by_start[start].popleft()
+        if not self.by_start[start]:
+            del self.by_start[start]
+        del self.arrivals[arrival]
         arrival.finish()
         self.count += arrival.amount
         self.line = arrival.line
@@ -58,7 +66,7 @@ class Semaphore:
         total = self.count + sum(arrival.amount for arrival in self.arrivals)
         if not total:
             return None
-        line = self.arrivals[0].line if self.arrivals else self.line
+        line = next(iter(self.arrivals)).line if self.arrivals else self.line
         return (
             f"leaves a semaphore non-zero, at {total}: nothing waits for all of the signal or DMA "
             f"at {line}. On a TPU a later kernel would take it for its own. Give each start() its "

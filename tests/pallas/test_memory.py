@@ -168,6 +168,25 @@ def test_a_kernel_may_emit_its_own_pipeline(shape):
     assert_close(run(call(kernel, x, in_specs=[IN_HBM], out_specs=IN_HBM), x), 2 * x)
 
 
+def test_a_gathers_dmas_are_not_compared_with_all_the_others(monkeypatch):
+    def kernel(order, x, result, semaphore):
+        @pl.loop(0, len(rows))
+        def _(i):
+            pltpu.make_async_copy(
+                x.at[pl.ds(order[i], 1)], result.at[pl.ds(i, 1)], semaphore
+            ).start()
+
+        pltpu.make_async_copy(x, result, semaphore).wait()
+
+    rows, order, compared = normal(200, 128), np.arange(200, dtype=np.int32)[::-1], []
+    monkeypatch.setattr(np, "shares_memory", lambda *pair: compared.append(pair))
+    specs = [pl.BlockSpec(memory_space=space) for space in (pltpu.SMEM, pl.ANY)]
+    scratch = [pltpu.SemaphoreType.DMA]
+    gather = call(kernel, rows, in_specs=specs, out_specs=specs[1], scratch_shapes=scratch)
+    assert_close(run(gather, order, rows), rows[order])
+    assert len(compared) < 4 * len(rows)
+
+
 def test_a_later_kernel_may_await_a_dma():
     def start(x, result, semaphore):
         pltpu.make_async_copy(x, result, semaphore).start()
