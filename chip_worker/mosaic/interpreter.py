@@ -7,9 +7,10 @@ import numpy as np
 
 from chip_worker.errors import Code, PodError, used_at
 from chip_worker.ir.program import Block, Op, Value
-from chip_worker.mosaic import accesses, dmas, state, vectors
+from chip_worker.mosaic import accesses, dmas, state, strays, vectors
 from chip_worker.mosaic.core import Core
-from chip_worker.mosaic.refs import KernelFault
+from chip_worker.mosaic.refs import KernelFault, OutOfRange
+from chip_worker.mosaic.strays import Stray
 from chip_worker.ops.elementwise import Function
 
 Routine = Callable[[Core, Sequence[Any]], list[Any]]
@@ -43,10 +44,8 @@ class Interpreter:
             for op, function, dying in steps:
                 try:
                     produced = function(core, *[values[value] for value in op.operands])
-                except KernelFault as fault:
-                    raise self.fault(fault, op.source) from None
                 except Exception as error:
-                    raise PodError.wrap(error, f"in `{op.name}`{used_at(op.source)}") from None
+                    produced = self._recover(core, op, error)
                 if type(produced) is list:
                     values.update(zip(op.results, produced, strict=True))
                 else:
@@ -56,6 +55,29 @@ class Interpreter:
             return [values[value] for value in block.results]
 
         return run
+
+    def _recover(self, core: Core, op: Op, error: Exception) -> Any:
+        """The result of an op that failed over a stray. Any other failure ends the kernel."""
+        operands = [core.values.get(value) for value in op.operands]
+        stray = next((x for x in operands if isinstance(x, Stray)), None)
+        produced: Any
+        if isinstance(error, OutOfRange) and strays.can_make(op):
+            produced = strays.made(op, operands, self.fault(error, op.source))
+        elif isinstance(error, KernelFault):
+            raise self.fault(error, op.source) from None
+        elif stray is None or op.regions:
+            raise PodError.wrap(error, f"in `{op.name}`{used_at(op.source)}") from None
+        elif strays.can_make(op):
+            produced = strays.made(op, operands, stray.error)
+        elif strays.moves_nothing(op, operands):
+            produced = []
+        elif op.name in CORE_RULES:
+            raise stray.error from None
+        else:
+            produced = strays.computed(op, operands, stray)
+        if op in self._reported:
+            core.scalars.append(0)
+        return produced
 
     def _function(self, op: Op) -> Function:
         if op.name in CONTROL_RULES:

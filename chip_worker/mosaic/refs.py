@@ -135,9 +135,9 @@ class Ref:
         ends = [layouts.round_up(side, tile) for tile in tiles if span.start % tile == 0]
         return span.start < side and span.stop in ends
 
-    def _out_of_range(self, axis: int, span: Any) -> KernelFault:
+    def _out_of_range(self, axis: int, span: Any) -> OutOfRange:
         asked = f"{span.start}:{span.stop}" if span.stop != span.start + 1 else str(span.start)
-        return KernelFault(
+        return OutOfRange(
             f"has an index out of range: {asked} along axis {axis} of {self}. A TPU would touch "
             "other memory, or halt. Clamp the index, or guard the access with pl.when."
         )

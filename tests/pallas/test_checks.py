@@ -35,6 +35,11 @@ def scalar_past_the_end(at, x, result, buffer, dma, flag):
     result[...] = buffer[...] + at[at[1]]  # here
 
 
+def stray_scalar_that_is_chosen(at, x, result, buffer, dma, flag):
+    stray = at[at[1]]  # here
+    pl.semaphore_signal(flag, jnp.where(at[0] > 0, stray + 1, 0))
+
+
 def dma_past_the_end(at, x, result, buffer, dma, flag):
     copy = pltpu.make_async_copy(x.at[pl.ds(8 * at[1], 8)], buffer.at[:8], dma)
     copy.start()  # here
@@ -79,6 +84,7 @@ FAULTS = {
     load_past_the_end: r"out of range: 32:40 along axis 0 of float32\[32,128\] in VMEM",
     store_before_the_start: "out of range: -8:0 along axis 0",
     scalar_past_the_end: r"out of range: 4 along axis 0 of int32\[2\] in SMEM",
+    stray_scalar_that_is_chosen: "out of range: 4 along axis 0",
     dma_past_the_end: "out of range: 32:40 along axis 0 of .* in HBM",
     read_before_the_wait: "before the DMA into it, started at .*, is awaited",
     write_before_the_wait: "before the DMA out of it, started at .*, is awaited",
@@ -98,6 +104,34 @@ def test_a_fault_names_the_kernels_own_line(kernel):
         run(faulty, np.array([3, 4], np.int32), X)
     assert caught.match(line_of(kernel, "here"))
     assert caught.match(f"`{kernel.__name__}`")
+
+
+def test_a_scalar_from_outside_its_table_may_be_discarded():
+    def kernel(table, result):
+        def step(i, _):
+            is_last = (i == 3) | (table[i + 1] != table[i])
+            result[i] = jnp.where(i > 0, 10 * table[i - 1], 0) + is_last
+
+        jax.lax.fori_loop(0, 4, step, None)
+
+    table = np.array([1, 1, 2, 2], np.int32)
+    ends = run(call(kernel, table, in_specs=[IN_SMEM], out_specs=IN_SMEM), table)
+    assert ends.tolist() == [0, 11, 10, 21]
+
+
+def test_a_dma_of_nothing_may_name_a_slot_that_does_not_exist():
+    def kernel(at, x, result, slots, semaphores):
+        rows, slot = pl.ds(0, at[0]), at[1]
+        nothing = pltpu.make_async_copy(x.at[rows], slots.at[slot, rows], semaphores.at[slot])
+        nothing.start()
+        nothing.wait()
+        pltpu.sync_copy(x, result)
+
+    scratch = [pltpu.VMEM((2, *X.shape), X.dtype), pltpu.SemaphoreType.DMA((2,))]
+    copying = call(kernel, X, in_specs=[IN_SMEM, IN_HBM], scratch_shapes=scratch)
+    assert np.array_equal(run(copying, np.array([0, -1], np.int32), X), X)
+    with pytest.raises(PodError, match="out of range: -1 along axis 0"):
+        run(copying, np.array([8, -1], np.int32), X)
 
 
 def copy(x, result):
