@@ -116,6 +116,14 @@ def test_loads_and_stores_may_stride_and_be_masked():
     assert_close(run(call(kernel, x), x), expected)
 
 
+def test_a_load_with_a_stride_of_zero_repeats_a_row():
+    def kernel(x, result):
+        result[...] = x[pl.ds(7, 8, 0), :]
+
+    x = normal(8, 128)
+    assert_close(run(call(kernel, x), x), x[[7] * 8])
+
+
 def test_a_ref_can_be_written_as_another_type():
     def narrow(x, result):
         result[...] = x[...]

@@ -11,6 +11,7 @@ from pod_controller.compiler.frontend.pallas.builder import (
     Rule,
     enum_name,
     setting,
+    vector,
 )
 
 
@@ -39,7 +40,14 @@ def _is_in_space(b: Builder, view: Any, ref: Value) -> Value:
 
 def _load(b: Builder, view: Any, ref: Value, *rest: Value) -> Value:
     starts, masks = rest[: len(ref.shape)], rest[len(ref.shape) :]
-    x = b.emit("load", [ref, *starts], b.like(view.result), strides=setting(view, "strides", ()))
+    result, strides = b.like(view.result), setting(view, "strides", ())
+    if 0 in strides:  # It repeats one row, as quantized kernels do with their scales.
+        once = tuple(side if step else 1 for side, step in zip(result.shape, strides, strict=True))
+        steps = tuple(step or 1 for step in strides)
+        row = b.emit("load", [ref, *starts], vector(result.dtype, once), strides=steps)
+        x = b.emit("broadcast_in_dim", [row], result, broadcast_dimensions=tuple(range(len(once))))
+    else:
+        x = b.emit("load", [ref, *starts], result, strides=strides)
     for mask in masks:
         x = b.emit("select", [mask, x, b.constant(0, x.dtype, x.shape)], x.like())
     return x
