@@ -237,6 +237,25 @@ def test_two_cores_share_a_pipeline():
     assert_close(run(on_cores(body), X, slice="v5p:1x1x1"), 2 * X)
 
 
+def test_each_core_of_a_megacore_has_its_own_tables():
+    def kernel(steps, result):
+        steps[0] += 1
+        result[...] = jnp.full(result.shape, steps[0])
+
+    like, block = (
+        np.zeros((32, 128), np.int32),
+        pl.BlockSpec((8, 128), lambda i, j, _: (2 * i + j, 0)),
+    )
+    count = call(
+        kernel,
+        like,
+        grid_spec=pltpu.PrefetchScalarGridSpec(1, (2, 2), [], block),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+    )
+    for slice, expected in (("v5p-8", [1, 2, 1, 2]), ("v5e-1", [1, 2, 3, 4])):
+        assert run(count, np.zeros(1, np.int32), slice=slice)[::8, 0].tolist() == expected
+
+
 def test_two_cores_wait_for_each_other():
     def swap(x, result, own, theirs, sent, arrived, ready):
         core = jax.lax.axis_index("core")

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from chip_worker.ir.program import Block, Op
+from chip_worker.ir.program import Block, Op, Space
 from chip_worker.ir.traits import Kind
+from chip_worker.mosaic import dataflow
+from chip_worker.mosaic.signature import Signature
 from chip_worker.ops import inlining, is_control_flow, kind
 from pod_controller.compiler.analysis import buffers
 from pod_controller.compiler.analysis.pallas import footprint
@@ -67,6 +69,7 @@ class _Finder:
         return dataclasses.replace(op, regions=regions)
 
     def _kernel(self, call: Op, twin: Op, inlined: Block, known: Known) -> Op:
+        call = _on_each_core(call, self._target.chip.cores_per_device)
         outline = pallas.timer_of(call, self._target).outline
         wanted = {at: twin.operands[at] for at in outline.deciding}
         found = self._evaluator.those_known(inlined, known, wanted)
@@ -82,3 +85,21 @@ class _Finder:
         return call.with_attributes(
             parts=(next(self._numbers),), reports_scalars=int(outline.needs_data)
         )
+
+
+def _on_each_core(call: Op, cores: int) -> Op:
+    """A kernel that keeps state in its tables counts on each core having its own copy of them.
+
+    Paged attention does, in its megacore modes. Its parallel axis has one step for each core.
+    """
+    axes = list(zip(call["semantics"], call["grid"], strict=False))
+    if cores == 1 or "core_parallel" in call["semantics"] or ("parallel", cores) not in axes:
+        return call
+    signature = Signature(call)
+    roots = dataflow.Dataflow(call, signature).roots
+    stored = {x for op in call.body.walk() if op.name == "store" for x in roots[op.operands[1]]}
+    if not any(x.space is Space.SMEM for x in stored & set(signature.refs[: signature.inputs])):
+        return call
+    semantics = list(call["semantics"])
+    semantics[axes.index(("parallel", cores))] = "core_parallel"
+    return call.with_attributes(semantics=tuple(semantics))

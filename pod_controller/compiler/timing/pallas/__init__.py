@@ -62,7 +62,8 @@ def tables_of(call: Op) -> Tables:
 
 
 def timer_of(call: Op, target: Target) -> "KernelTimer":
-    key = call.regions, tuple(value.shape for value in call.operands + call.results)
+    shapes = tuple(value.shape for value in call.operands + call.results)
+    key = call.regions, call["semantics"], shapes
     if key not in target.kernel_timers:
         target.kernel_timers[key] = KernelTimer(call, target)
     timer: KernelTimer = target.kernel_timers[key]
