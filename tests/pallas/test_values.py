@@ -1,5 +1,8 @@
 """What a kernel computes from values, against the same function outside a kernel, on the CPU."""
 
+import sys
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -232,6 +235,19 @@ def test_an_mxu_can_be_driven_by_hand():
     x, y = X.astype(BF16), normal(256, 256).astype(BF16)
     expected = 2 * x.astype(np.float32) @ y.astype(np.float32)
     assert_close(run(call(kernel, X), x, y, slice="tpu7x:1x1x1"), expected, 1e-4)
+
+
+def test_reading_a_kernel_does_not_search_for_a_module_for_each_op(monkeypatch):
+    def function(x):
+        for _ in range(100):
+            x = x * x
+        return x
+
+    searched = []
+    finder = types.SimpleNamespace(find_spec=lambda name, *_: searched.append(name))
+    monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
+    run(call(lambda x, result: result.set(function(x[...])), X), X)
+    assert max(map(searched.count, searched), default=0) < 100
 
 
 def test_an_op_that_is_not_supported_is_named(monkeypatch):

@@ -35,17 +35,32 @@ def _read_locations(encoded: str) -> Iterator[Any]:
     text = kept.operation.get_asm(enable_debug_info=True)
     definitions, _, rest = text.rpartition("module attributes {tpu.locs = [")
     ops = (f'"x.x"() : () -> () loc({name})\n' for name in rest.partition("]")[0].split(", "))
-    return iter([op.location for op in ir.Module.parse(definitions + "".join(ops)).body.operations])
+    module = ir.Module.parse(definitions + "".join(ops))
+    return iter([op.location for op in _walk(module.operation)[1:]])
 
 
-def _restore_locations(operation: Any, locations: Iterator[Any]) -> None:
+def _walk(root: Any) -> list[Any]:
+    """Iterating over a block would try to import each op's dialect, at a millisecond an op."""
+    found = []
+
+    def visit(operation: Any) -> Any:
+        found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def _restore_locations(root: Any, locations: Iterator[Any]) -> None:
     """Newer JAX stores them apart: each op's, and then those of its blocks' parameters and ops."""
-    operation.location = next(locations)
-    for block in (block for region in operation.regions for block in region.blocks):
-        for _ in block.arguments:
-            next(locations)
-        for view in block.operations:
-            _restore_locations(view.operation, locations)
+    unentered: set[Any] = set()
+    for operation in _walk(root):
+        if unentered and (block := operation.block) in unentered:
+            unentered.remove(block)
+            for _ in block.arguments:
+                next(locations)
+        operation.location = next(locations)
+        unentered.update(block for region in operation.regions for block in region.blocks)
 
 
 def kernel_line(location: Any) -> str:
