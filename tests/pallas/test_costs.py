@@ -215,6 +215,24 @@ def test_unknown_lengths_are_taken_to_fill_their_pages():
     assert half.seconds == pytest.approx(full.seconds / 2, rel=0.1)
 
 
+def test_an_unknown_schedule_is_not_taken_to_write_the_result_over_and_over(monkeypatch):
+    def kernel(steps, schedule, x, result, rows):
+        pltpu.sync_copy(schedule, rows)
+
+        @pl.loop(0, steps[0])
+        def _(step):
+            pl.when(rows[step] > 0)(lambda: pltpu.sync_copy(x, result))
+
+    def traffic(room):
+        x, tables = array(8, 128), [array(side, dtype=jnp.int32) for side in (1, room)]
+        specs = {"in_specs": [IN_SMEM, IN_HBM, IN_HBM], "out_specs": IN_HBM}
+        scratch = [pltpu.SMEM((room,), jnp.int32)]
+        return plan(call(kernel, x, scratch_shapes=scratch, **specs), *tables, x).traffic
+
+    monkeypatch.setattr(in_order, "MOST_EFFORT", 1000)
+    assert 0 < traffic(4096) < 2 * traffic(1)
+
+
 def test_a_run_costs_what_an_estimate_with_its_tables_does():
     kernel, _, (*arrays, lengths, tables) = library_kernels.paged()
     ran = execute(kernel, *arrays, lengths, tables)

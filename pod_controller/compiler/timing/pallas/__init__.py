@@ -29,6 +29,7 @@ Tables = Mapping[int, Sequence[Array]]
 _MOST_STEPS = 1 << 22
 _LEAST_EFFORT = 20_000  # Of following any kernel on one more device.
 _REMEMBERED = 16
+_MOST_REWRITES = 16
 
 
 @dataclasses.dataclass
@@ -144,7 +145,10 @@ class KernelTimer:
             seconds = max(seconds, took, traffic.hbm_seconds)
         followed = Usage(body.counts, seconds, traffic, len(shares))
         usage = Usage(0 * body.counts, effort=body.effort, is_cut=body.is_cut or kept != sides)
-        usage.add(followed, math.prod(sides) / max(math.prod(kept), 1))
+        times = math.prod(sides) / max(math.prod(kept), 1)
+        if body.is_cut and given.scalars is None and len(given.operands) < len(outline.deciding):
+            times *= _plausible_share(outline.call, times * traffic.written)
+        usage.add(followed, times)
         return usage
 
     def _step(self, given: Given) -> Any:
@@ -207,6 +211,16 @@ class KernelTimer:
         busiest = max((each.traffic for each in by_partition.values()), key=lambda x: x.remote_dmas)
         size, peers = sum(busiest.sent.values()), len(busiest.sent)
         return Remote(busiest.remote_dmas, size, peers, links, min(exposed, seconds)), seconds
+
+
+def _plausible_share(call: Op, written: float) -> float:
+    """Of a guessed course that was too long to follow, and writes so many bytes.
+
+    A schedule has room for far more steps than it ever holds. Guessing that it is full shows in
+    results that are written over and over. Then only the work that writes them once is counted.
+    """
+    size = sum(result.padded_bytes for result in call.results)
+    return size / written if written > _MOST_REWRITES * size > 0 else 1
 
 
 def _shortened(sides: list[int]) -> list[int]:
