@@ -66,6 +66,8 @@ BY_XLA_NUMBER = {entry.xla_number: entry for entry in ELEMENT_TYPES}
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
+_MANY, _PIECE = 1 << 14, 1 << 16  # Elements. Fewer are not worth the extra calls.
+
 
 def bits(dtype: DType) -> int:
     return BY_DTYPE[dtype].bits
@@ -89,12 +91,46 @@ def is_narrow_float(dtype: DType) -> bool:
 
 
 def widen(array: Array) -> Array:
-    return array.astype(compute_dtype(array.dtype), copy=False)
+    wide = compute_dtype(array.dtype)
+    return array if wide == array.dtype else narrow(array, wide)
 
 
 def narrow(array: Any, dtype: DType) -> Array:
     """Floats round to nearest, ties to even. Integers wrap."""
-    return np.asarray(array).astype(dtype, copy=False)
+    array = np.asarray(array)
+    if array.size < _MANY or array.dtype == dtype:
+        return array.astype(dtype, copy=False)
+    return assign(np.empty_like(array, dtype), array)
+
+
+def assign(out: Array, array: Array) -> Array:
+    """A bf16 is the upper half of an f32, and NumPy shifts faster than ml_dtypes 0.7 casts."""
+    if array.size >= _MANY and (array.dtype, out.dtype) == (BFLOAT16, np.float32):
+        words = out.view(np.uint32)
+        words[...] = array.view(np.uint16)
+        words <<= 16
+    elif array.size >= _MANY and (array.dtype, out.dtype) == (np.float32, BFLOAT16):
+        _round(out, array)
+    else:
+        out[...] = array
+    return out
+
+
+def _round(out: Array, array: Array) -> None:
+    """In pieces that stay in the processor's cache through all the steps."""
+    flags: Any = ["buffered", "external_loop"], [["readonly"], ["writeonly"]]
+    with np.nditer([array, out], *flags, buffersize=_PIECE) as pieces:
+        for floats, halves in pieces:
+            if np.isnan(floats.max()):  # Rounding a NaN's bits could make it a number.
+                halves[...] = floats
+                continue
+            words = floats.view(np.uint32)
+            total = words >> 16  # Just under half a step, and the rest of it if that is odd.
+            total &= 1
+            total += 0x7FFF
+            total += words
+            total >>= 16
+            halves.view(np.uint16)[...] = total
 
 
 def round_to(array: Any, dtype: DType) -> Array:

@@ -13,7 +13,7 @@ from chip_worker.ir import dtypes
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind, Traits
-from chip_worker.ops import arithmetic
+from chip_worker.ops import arithmetic, random
 from chip_worker.ops.combiners import COMBINERS
 
 Function = Callable[..., Any]
@@ -285,6 +285,7 @@ _RULES: dict[str, Callable[[Op], Function]] = {
     "cosine": _always(np.cos),
     "count_leading_zeros": _count_leading_zeros,
     "divide": _by_kind(_divide_integers, np.divide),
+    "draw": random.draw,
     "erf": _special("erf"),
     "exp2": _always(np.exp2),
     "exponential": _always(np.exp),
