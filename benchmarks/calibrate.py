@@ -23,8 +23,6 @@ from scipy import optimize
 from chip_worker.hardware import Slice, generations
 from chip_worker.ir import encoding
 from pod_controller.compiler import pipeline
-from pod_controller.compiler.cost.network import Network
-from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.frontend import reader
 from pod_controller.compiler.process import MOST_PROGRAMS
 from pod_controller.compiler.timing.timing import Timer
@@ -97,15 +95,16 @@ class Row:
 
     fields: dict
     slice: Slice
-    devices: np.ndarray
     host_seconds: float
-    plans: list  # Each with its weight.
+    plans: list  # Each after its weight and its `Compiled`.
     excused: float = 0  # The part of its error that is not for this fit to mend.
 
     def error(self, chip):
         """The logarithm of the predicted time over the measured one."""
-        timer = Timer(Target(Network(dataclasses.replace(self.slice, chip=chip), self.devices)))
-        seconds = self.host_seconds + sum(weight * timer.seconds(x) for weight, x in self.plans)
+        slice_, seconds = dataclasses.replace(self.slice, chip=chip), self.host_seconds
+        for weight, compiled, plan in self.plans:
+            target = pipeline.target_of(compiled, slice_, compiled.power_share)
+            seconds += weight * Timer(target).seconds(plan)
         unit = 1 if "step_s" in self.fields else 1e-6
         return np.log(seconds / unit / workloads.measured(self.fields)) - self.excused
 
@@ -118,10 +117,9 @@ def compile_row(fields):
     plans = []
     for weight, request in work.programs:
         compiled, block = reader.read_program(request)
-        devices = np.array(compiled.devices)
-        plan = pipeline.make_plan(block, Target(Network(work.slice, devices)))
-        plans.append((weight, encoding.encode(plan)))
-    return fields, work.slice.to_json(), devices, work.host_seconds, plans
+        pipeline.complete(compiled, block, work.slice)
+        plans.append((weight, compiled))
+    return fields, work.slice.to_json(), work.host_seconds, plans
 
 
 def compile_rows(table):
@@ -131,8 +129,13 @@ def compile_rows(table):
         with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             compiled += filter(None, pool.map(compile_row, table[start : start + most]))
     return [
-        Row(fields, Slice.from_json(where), *rest, [(w, encoding.decode(x)) for w, x in plans])
-        for fields, where, *rest, plans in compiled
+        Row(
+            fields,
+            Slice.from_json(where),
+            host_seconds,
+            [(weight, each, encoding.decode(each.program)) for weight, each in plans],
+        )
+        for fields, where, host_seconds, plans in compiled
     ]
 
 

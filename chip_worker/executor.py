@@ -106,7 +106,7 @@ class Executable:
         return run
 
     def _prepare_op(self, op: Op) -> Function:
-        if ops.kind(op) is Kind.COLLECTIVE:
+        if ops.kind(op) in (Kind.COLLECTIVE, Kind.EXCHANGE):
             return self._prepare_collective(op)
         if ops.kind(op) is Kind.PALLAS:
             self.sites.append(describe(op))
@@ -123,6 +123,8 @@ class Executable:
         def communicate(*operands: Array) -> list[Array]:
             run = self.run
             run.occurrences[site] += 1
+            if "parts" in op.attributes:
+                run.note_call(op, operands)
             exchange = Exchange(self._router, device, run.number, site, run.occurrences[site])
             return collective(exchange, operands)
 

@@ -52,6 +52,7 @@ class Chip:
     kernel_vmem_mib: float  # What one kernel's tiles may take. The rest holds whole arrays.
     weight_rows_per_cycle: float  # That an MXU loads, in bf16.
     mxu_share: float  # Of the clock, sustained.
+    power_share: float  # Of that, once a program has kept the MXUs busy for a while.
     mxu_microseconds: float  # To set a matmul up and collect its last results.
     hbm_read_share: float  # Of the bandwidth, sustained.
     hbm_write_share: float
@@ -63,6 +64,9 @@ class Chip:
     sine_slots: float  # For one register.
     exchange_slots: float  # In a round of a sort, to bring a register its partner and choose.
     index_nanoseconds: float  # From an index to the row that it names, in a gather or a scatter.
+    sparse_cores: int  # That a program can use.
+    offloads_by_default: bool  # Whether they take collectives and gathers without a flag.
+    sparse_core_row_nanoseconds: float  # For one of them to gather a row of up to 512 bytes.
     link_share: float  # Of the nominal bandwidth, sustained.
     collective_microseconds: float  # To start one and synchronize its members.
     relay_microseconds: float  # For a member to pass a block on, beyond the hop's own latency.
@@ -145,6 +149,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "_speedup": (0.001, 1000),
     "_cycles": (0.001, 10_000),
     "_per_cycle": (0.001, 10_000),
+    "sparse_cores": (0, 4096),
     "": (1, 4096),  # The counts.
 }
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from chip_worker.ir import encoding
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Op, Space, Value
 from chip_worker.mosaic import refs
@@ -21,7 +20,6 @@ from chip_worker.mosaic.semaphores import Address
 from chip_worker.mosaic.signature import Signature
 from chip_worker.mosaic.turns import Turns
 from chip_worker.ops.control import Device
-from pod_proto.chip_pb2 import KernelCall
 
 
 class Call:
@@ -61,7 +59,8 @@ class Call:
         self._carry_out(cores[0], whole)
         self._check_semaphores(launch)
         if "parts" in op.attributes:
-            self._report(operands, cores)
+            scalars = np.array([scalar for core in cores for scalar in core.scalars])
+            self._device.run.note_call(self._op, operands, scalars.tobytes())
         inbox.store = lambda *arguments: None  # Or it would keep the arrays alive.
         places = range(signature.inputs, len(arrays))
         made = [
@@ -160,16 +159,6 @@ class Call:
         for address in [x for x in semaphores if x[:2] == (launch.site, launch.occurrence)]:
             if (problem := semaphores.pop(address).leftover()) and self._op["checks_semaphores"]:
                 raise self._interpreter.fault(KernelFault(problem), self._op["line"])
-
-    def _report(self, operands: tuple[Array, ...], cores: list[Core]) -> None:
-        """Its time depends on data, so the controller is told all that decided its course."""
-        (part,) = self._op["parts"]
-        scalars = np.array([scalar for core in cores for scalar in core.scalars])
-        call = KernelCall(part=part, scalars=scalars.tobytes())
-        for at in self._op["deciding"]:
-            call.tables[at].CopyFrom(encoding.encode_tensor(np.asarray(operands[at])))
-        self._device.run.parts[part] += 1
-        self._device.run.kernel_calls[call.SerializeToString(deterministic=True)] += 1
 
 
 def _store(cores: list[Core], to: Address, line: str, place: Place, data: Array) -> None:

@@ -18,6 +18,7 @@ from chip_worker.ops import (
     movement,
     mxu,
     numerical,
+    ragged,
     reductions,
     sorting,
 )
@@ -30,6 +31,7 @@ OPS: dict[str, Traits] = {
     **movement.OPS,
     **mxu.OPS,
     **numerical.OPS,
+    **ragged.OPS,
     **reductions.OPS,
     **sorting.OPS,
 }
@@ -47,6 +49,11 @@ def kind(op: Op) -> Kind:
 
 def is_control_flow(op: Op) -> bool:
     return op.name in _CONTROL_FLOW
+
+
+def is_steered(op: Op) -> bool:
+    """Whether the values of some small operands, its tables, decide how much work it is."""
+    return kind(op) in (Kind.EXCHANGE, Kind.PALLAS)
 
 
 def is_pure(op: Op) -> bool:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from chip_worker.ops.collectives import Participant
 from chip_worker.ops.elementwise import Function
 from chip_worker.ops.kernel import Kernel
 from chip_worker.scratchpad import Scratchpad
+from pod_proto.chip_pb2 import KernelCall
 from pod_proto.program_pb2 import Callback
 
 # Even an empty loop takes minutes to count this far, so a longer one may as well be endless.
@@ -35,13 +36,22 @@ class Run:
     occurrences: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     # How often each region whose frequency depends on data has run, by its part's number.
     parts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-    # Of the Pallas kernels among those parts: each `KernelCall`, and how often it was made.
+    # Of the steered ops among those parts: each `KernelCall`, and how often it was made.
     kernel_calls: collections.Counter[bytes] = dataclasses.field(
         default_factory=collections.Counter
     )
     kernel_wait: str = ""  # What a kernel needs from another device.
     spins: int = 0
     loop_source: str = ""
+
+    def note_call(self, op: Op, operands: Sequence[Array], scalars: bytes = b"") -> None:
+        """Its time depends on data, so the controller is told all that decided its course."""
+        (part,) = op["parts"]
+        call = KernelCall(part=part, scalars=scalars)
+        for at in op["deciding"]:
+            call.tables[at].CopyFrom(encoding.encode_tensor(np.asarray(operands[at])))
+        self.parts[part] += 1
+        self.kernel_calls[call.SerializeToString(deterministic=True)] += 1
 
 
 class Device(Protocol):

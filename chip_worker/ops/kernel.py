@@ -120,7 +120,7 @@ class Kernel:
             function(*[registers[number] for number in arguments], out=registers[result])
         for number, _, is_narrow in self._outputs:
             if is_narrow:
-                whole[number][index] = registers[number]
+                dtypes.assign(whole[number][index], registers[number])
         for reduction in self._reductions:
             reduction.add(whole[reduction.result], registers[reduction.operand], window)
 
@@ -156,8 +156,7 @@ class _Reduction:
 
 def _widened(piece: Array, buffer: Array) -> Array:
     if 0 not in piece.strides:
-        buffer[...] = piece
-        return buffer
+        return dtypes.assign(buffer, piece)
     # A broadcast operand has few distinct elements, and only they need converting.
     distinct = piece[tuple(slice(None if stride else 1) for stride in piece.strides)]
     wide = distinct.astype(buffer.dtype, order="C")

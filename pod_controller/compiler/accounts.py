@@ -18,6 +18,20 @@ from pod_proto.compiler_pb2 import MemoryPlan, Port
 
 
 def describe_memory(main: Block, memory: Memory, parameters: Sequence[Port]) -> MemoryPlan:
+    plan = MemoryPlan(
+        ram_bytes=ram.ram_bytes(main),
+        vmem_bytes=max((op.get("vmem_bytes", 0) for op in main.walk()), default=0),
+        vmem_peak_bytes=vmem.peak_bytes(main),
+        arrays=_arrays(main, memory, [port.name for port in parameters]),
+    )
+    plan.MergeFrom(_totals(main, memory))
+    values = (*main.parameters, *(value for op in main.walk() for value in op.results))
+    if any(value.space is Space.HOST for value in values):
+        plan.host.CopyFrom(_totals(main, Memory(main, Space.HOST)))
+    return plan
+
+
+def _totals(main: Block, memory: Memory) -> MemoryPlan:
     outputs = sum(map(memory.size, main.results))
     aliased = sum(map(memory.size, peak_arrays.aliased(main, memory)))
     return MemoryPlan(
@@ -27,10 +41,6 @@ def describe_memory(main: Block, memory: Memory, parameters: Sequence[Port]) -> 
         peak_bytes=memory.argument_bytes
         + memory.constant_bytes
         + max(memory.usage(main).peak.growth, outputs - aliased),
-        ram_bytes=ram.ram_bytes(main),
-        vmem_bytes=max((op.get("vmem_bytes", 0) for op in main.walk()), default=0),
-        vmem_peak_bytes=vmem.peak_bytes(main),
-        arrays=_arrays(main, memory, [port.name for port in parameters]),
     )
 
 
@@ -79,7 +89,7 @@ def describe_part(part: Part, levels: Mapping[Op, int], target: Target) -> compi
         if kind(op) is Kind.COLLECTIVE:
             sent.append((target.network.transfer(op), times))
             message.collectives.extend(_as_written(op, times, span.transfer.seconds))
-        elif op.result.space is not Space.VMEM:
+        elif kind(op) is Kind.COPY and op.result.space is not Space.VMEM:
             message.pcie_bytes += times * span.transfer.bytes
     for (chip, neighbour), size in target.network.link_bytes(sent).items():
         message.links.add(chip=chip, neighbour=neighbour, bytes=size)
@@ -92,7 +102,7 @@ def describe_kernel(call: Op, work: Work, target: Target) -> compiler_pb2.Part:
 
 def _remote_dmas(call: Op, remote: Remote, times: float) -> compiler_pb2.Collective:
     return compiler_pb2.Collective(
-        op="remote_dma",
+        op="remote_dma" if kind(call) is Kind.PALLAS else call.name,
         bytes=round(remote.bytes / max(remote.dmas, 1)),
         group_size=1 + remote.peers,
         count=times * remote.dmas,

@@ -15,6 +15,7 @@ from chip_worker.ops import kind
 from pod_controller.compiler import accounts, findings, flags, limits, rewriting
 from pod_controller.compiler.analysis import verifier
 from pod_controller.compiler.analysis.memory import Memory
+from pod_controller.compiler.cost import power
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.passes import (
@@ -25,9 +26,9 @@ from pod_controller.compiler.passes import (
     gathers,
     layout,
     loops,
+    narrow,
     offload,
     order,
-    pallas,
     reassociate,
     recompute,
     reduce_scatter,
@@ -35,11 +36,14 @@ from pod_controller.compiler.passes import (
     schedule,
     simplify,
     spaces,
+    sparse_cores,
+    stacks,
+    tables,
     tile,
     vectorize,
     windowed,
 )
-from pod_controller.compiler.timing import timing
+from pod_controller.compiler.timing import steered, timing
 from pod_controller.compiler.timing.timing import Timer
 from pod_proto.compiler_pb2 import Compiled
 
@@ -66,12 +70,14 @@ PASSES: list[Pass] = [
     _in_every_block(reduce_scatter.form_reduce_scatters),
     _in_every_block(simplify.slice_early),
     _in_every_block(tidy),
+    _in_every_block(tables.mark_histograms),
     _in_every_block(divisors.mark_scalar_divisors),
     _in_every_block(gathers.send_narrow),
+    _in_every_block(narrow.cast_before_loops),
     _in_every_block(loops.count_trips),
     _in_every_block(loops.update_in_place),
     frequencies.find_frequencies,
-    windowed.window_gathers,
+    windowed.window_collectives,
     layout.assign_layouts,
     results.copy_shared_results,
     _in_every_block(combine.combine_gathers),
@@ -79,10 +85,12 @@ PASSES: list[Pass] = [
     _in_every_block(fuse.fuse),
     _in_every_block(vectorize.vectorize),
     _in_every_block(tile.tile_kernels),
-    pallas.find_tables,
+    tables.find_tables,
     order.order_for_memory,
     recompute.recompute_to_fit,
+    _in_every_block(sparse_cores.offload_gathers),
     schedule.schedule,
+    stacks.make_stacks_early,
     spaces.keep_on_chip,
 ]
 
@@ -102,15 +110,23 @@ def make_plan(main: Block, target: Target) -> Block:
     return main
 
 
+def target_of(compiled: Compiled, slice_: Slice, power_share: float) -> Target:
+    network = Network(power.limited(slice_, power_share), np.array(compiled.devices))
+    return Target(network, flags.options(compiled.flags, slice_.chip))
+
+
 def complete(compiled: Compiled, imported: Block, slice_: Slice) -> None:
     """Adds the plan and its cost to what the frontend knows of a program."""
-    devices, slice_ = np.array(compiled.devices), flags.with_scoped_vmem(slice_, compiled.flags)
+    slice_ = flags.with_scoped_vmem(slice_, compiled.flags)
     # A TPU's compiler knows nothing of faults, so they change the time and never the plan.
-    target = Target(Network(slice_.repaired(), devices))
+    target = target_of(compiled, slice_.repaired(), slice_.chip.power_share)
     plan = make_plan(imported, target)
-    if slice_.faults:
-        target = Target(Network(slice_, devices))
     memory, parts = Memory(plan), Timer(target).parts(plan)
+    busy = timing.mxu_seconds(parts)
+    compiled.power_share = power.share_of(busy, slice_)
+    if slice_.faults or (busy and compiled.power_share != slice_.chip.power_share):
+        target = target_of(compiled, slice_, compiled.power_share)
+        parts = Timer(target).parts(plan)
     levels = memory.levels(plan)
     for op in plan.ops:
         levels[op] += memory.constant_bytes
@@ -120,6 +136,7 @@ def complete(compiled: Compiled, imported: Block, slice_: Slice) -> None:
     compiled.parts.extend(accounts.describe_part(part, levels, target) for part in parts)
     compiled.host_functions.extend(op["function"] for op in plan.walk() if op.name == "callback")
     compiled.findings.extend(findings.examine(compiled, imported, parts, slice_))
+    compiled.assumptions.extend(flags.ignored(compiled.flags))
     _check_pallas_kernels(compiled, plan, target)
 
 
@@ -131,7 +148,7 @@ def _check_pallas_kernels(compiled: Compiled, plan: Block, target: Target) -> No
             compiled.findings.append(finding)
             refusal = PodError(Code.RESOURCE_EXHAUSTED, finding.message)
             compiled.cannot_run.CopyFrom(refusal.to_proto())
-        if timing.pallas_work(call, target).is_extrapolated:
+        if steered.work_of(call, target).is_extrapolated:
             compiled.assumptions.append(
                 f"The {describe(call)} is too long to follow to its end on every device. The rest "
                 "is assumed to be like the part that was followed."

@@ -1,4 +1,4 @@
-"""What the Pallas kernels that depend on data cost in one execution."""
+"""What the Pallas kernels and ragged exchanges that depend on data cost in one execution."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,13 @@ import numpy as np
 
 from chip_worker.hardware import Slice
 from chip_worker.ir import encoding
-from chip_worker.ir.traits import Kind
-from chip_worker.ops import arithmetic, kind
+from chip_worker.ops import arithmetic, is_steered
 from pod_controller.compiler import accounts
+from pod_controller.compiler.cost import power
 from pod_controller.compiler.cost.network import Network
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.small_values.control import Tally
-from pod_controller.compiler.timing import pallas
+from pod_controller.compiler.timing import steered
 from pod_controller.compiler.timing.pallas.course import Given
 from pod_proto.chip_pb2 import KernelCall
 from pod_proto.compiler_pb2 import Compiled, Part
@@ -27,9 +27,10 @@ class Kernels:
 
     def __init__(self, compiled: Compiled, slice_: Slice) -> None:
         self._is_ieee = compiled.is_ieee
-        self._target = Target(Network(slice_, np.array(compiled.devices)))
+        limited = power.limited(slice_, compiled.power_share)
+        self._target = Target(Network(limited, np.array(compiled.devices)))
         ops = encoding.decode(compiled.program).walk()
-        calls = [op for op in ops if kind(op) is Kind.PALLAS and "parts" in op.attributes]
+        calls = [op for op in ops if is_steered(op) and "parts" in op.attributes]
         self._calls = {call["parts"][0]: call for call in calls}
 
     def of_run(self, by_partition: Sequence[Sequence[KernelCall]]) -> KernelParts:
@@ -43,7 +44,7 @@ class Kernels:
         parts = {}
         with arithmetic.computing(is_ieee=self._is_ieee):
             for number, calls_by_partition in made.items():
-                timer = pallas.timer_of(self._calls[number], self._target)
+                timer = steered.timer_of(self._calls[number], self._target)
                 work = timer.combined({x: timer.mean(y) for x, y in calls_by_partition.items()})
                 parts[number] = accounts.describe_kernel(self._calls[number], work, self._target)
         return parts
@@ -57,7 +58,7 @@ class Kernels:
         with arithmetic.computing(is_ieee=self._is_ieee):
             for number, tables, times in tally.kernel_calls:
                 call = self._calls[number]
-                work = pallas.timer_of(call, self._target).work(tables)
+                work = steered.work_of(call, self._target, tables)
                 part = accounts.describe_kernel(call, work, self._target)
                 counts[number] += times
                 parts[number] = blend(parts.get(number, part), part, times / counts[number])

@@ -393,6 +393,7 @@ class MemoryPlan(_message.Message):
     ARRAYS_FIELD_NUMBER: _builtins.int
     VMEM_BYTES_FIELD_NUMBER: _builtins.int
     VMEM_PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
     argument_bytes: _builtins.int
     output_bytes: _builtins.int
     aliased_bytes: _builtins.int
@@ -409,6 +410,10 @@ class MemoryPlan(_message.Message):
     def arrays(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryPlan.Array]:
         """All that is alive at the peak, with what takes the most first."""
 
+    @_builtins.property
+    def host(self) -> Global___MemoryPlan:
+        """Its first four fields, for what is offloaded to the host's memory."""
+
     def __init__(
         self,
         *,
@@ -420,10 +425,11 @@ class MemoryPlan(_message.Message):
         arrays: _abc.Iterable[Global___MemoryPlan.Array] | None = ...,
         vmem_bytes: _builtins.int = ...,
         vmem_peak_bytes: _builtins.int = ...,
+        host: Global___MemoryPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["host", b"host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "arrays", b"arrays", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "ram_bytes", b"ram_bytes", "vmem_bytes", b"vmem_bytes", "vmem_peak_bytes", b"vmem_peak_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "arrays", b"arrays", "host", b"host", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "ram_bytes", b"ram_bytes", "vmem_bytes", b"vmem_bytes", "vmem_peak_bytes", b"vmem_peak_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -676,12 +682,15 @@ class Compiled(_message.Message):
     HOST_FUNCTIONS_FIELD_NUMBER: _builtins.int
     IS_IEEE_FIELD_NUMBER: _builtins.int
     FLAGS_FIELD_NUMBER: _builtins.int
+    POWER_SHARE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
     is_eager: _builtins.bool
     is_ieee: _builtins.bool
     """As in the request."""
+    power_share: _builtins.float
+    """Of their rate, that the MXUs keep through this program."""
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
@@ -733,10 +742,11 @@ class Compiled(_message.Message):
         host_functions: _abc.Iterable[_builtins.int] | None = ...,
         is_ieee: _builtins.bool = ...,
         flags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        power_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cannot_run", b"cannot_run", "layout", b"layout", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "flags", b"flags", "host_functions", b"host_functions", "is_eager", b"is_eager", "is_ieee", b"is_ieee", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "flags", b"flags", "host_functions", b"host_functions", "is_eager", b"is_eager", "is_ieee", b"is_ieee", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "power_share", b"power_share", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

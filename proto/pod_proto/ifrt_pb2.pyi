@@ -1562,11 +1562,19 @@ class Response(_message.Message):
             OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
             ALIASED_BYTES_FIELD_NUMBER: _builtins.int
             TEMPORARY_BYTES_FIELD_NUMBER: _builtins.int
+            HOST_ARGUMENT_BYTES_FIELD_NUMBER: _builtins.int
+            HOST_OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+            HOST_ALIASED_BYTES_FIELD_NUMBER: _builtins.int
+            HOST_TEMPORARY_BYTES_FIELD_NUMBER: _builtins.int
             PEAK_BYTES_FIELD_NUMBER: _builtins.int
             argument_bytes: _builtins.int
             output_bytes: _builtins.int
             aliased_bytes: _builtins.int
             temporary_bytes: _builtins.int
+            host_argument_bytes: _builtins.int
+            host_output_bytes: _builtins.int
+            host_aliased_bytes: _builtins.int
+            host_temporary_bytes: _builtins.int
             peak_bytes: _builtins.int
             def __init__(
                 self,
@@ -1575,11 +1583,15 @@ class Response(_message.Message):
                 output_bytes: _builtins.int = ...,
                 aliased_bytes: _builtins.int = ...,
                 temporary_bytes: _builtins.int = ...,
+                host_argument_bytes: _builtins.int = ...,
+                host_output_bytes: _builtins.int = ...,
+                host_aliased_bytes: _builtins.int = ...,
+                host_temporary_bytes: _builtins.int = ...,
                 peak_bytes: _builtins.int = ...,
             ) -> None: ...
             _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
             def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-            _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "temporary_bytes", b"temporary_bytes"]  # noqa: Y015
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["aliased_bytes", b"aliased_bytes", "argument_bytes", b"argument_bytes", "host_aliased_bytes", b"host_aliased_bytes", "host_argument_bytes", b"host_argument_bytes", "host_output_bytes", b"host_output_bytes", "host_temporary_bytes", b"host_temporary_bytes", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "temporary_bytes", b"temporary_bytes"]  # noqa: Y015
             def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 

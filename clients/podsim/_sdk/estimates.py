@@ -4,7 +4,7 @@ import atexit
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -88,7 +88,6 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes
     with patches.lowering_callbacks(), patches.embedding_constants(marks.MOST_KNOWN_BYTES):
         lowered = jitted.trace(*arguments).lower(lowering_platforms=("tpu",))
     module = lowered.compiler_ir()
-    flags.mark(module, patches.compiler_options(lowered))
     partitions = module.operation.attributes["mhlo.num_partitions"].value
     mesh = {"devices": partitions}
     for op in module.body.operations:
@@ -99,7 +98,12 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes
         if sizes and math.prod(sizes.values()) == partitions:
             mesh = sizes
             break
-    return mlir.serialize_portable_artifact(module, stablehlo.get_current_version(), True), mesh
+    return serialize(module, patches.compiler_options(lowered)), mesh
+
+
+def serialize(module: Any, compiler_options: Iterable[tuple[str, Any]]) -> bytes:
+    flags.mark(module, compiler_options)
+    return bytes(mlir.serialize_portable_artifact(module, stablehlo.get_current_version(), True))
 
 
 def request_for(module: bytes, slice_: Slice, devices: Sequence[int]) -> CompileRequest:

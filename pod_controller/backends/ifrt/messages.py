@@ -179,11 +179,18 @@ def metadata(executable: Executable) -> Response.Metadata:
             argument_bytes=plan.argument_bytes,
             output_bytes=plan.output_bytes,
             aliased_bytes=plan.aliased_bytes,
-            temporary_bytes=plan.peak_bytes
-            - (plan.argument_bytes + plan.output_bytes - plan.aliased_bytes),
+            temporary_bytes=_temporary_bytes(plan),
             peak_bytes=plan.peak_bytes,
+            host_argument_bytes=plan.host.argument_bytes,
+            host_output_bytes=plan.host.output_bytes,
+            host_aliased_bytes=plan.host.aliased_bytes,
+            host_temporary_bytes=_temporary_bytes(plan.host),
         ),
     )
+
+
+def _temporary_bytes(plan: compiler_pb2.MemoryPlan) -> int:
+    return plan.peak_bytes - (plan.argument_bytes + plan.output_bytes - plan.aliased_bytes)
 
 
 def cost_analysis(executable: Executable) -> Response.CostAnalysis:

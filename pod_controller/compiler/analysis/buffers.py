@@ -8,7 +8,7 @@ from chip_worker.ir.traits import Aliasing, Kind
 from chip_worker.ops import kind, traits
 from pod_controller.compiler.analysis import graph
 
-_NEEDING_BUFFERS = (Kind.BARRIER, Kind.BRANCH, Kind.PALLAS)
+_NEEDING_BUFFERS = (Kind.BARRIER, Kind.BRANCH, Kind.COLLECTIVE, Kind.EXCHANGE, Kind.PALLAS)
 
 
 def transfer_of(start: Op) -> Op:
@@ -16,8 +16,16 @@ def transfer_of(start: Op) -> Op:
     return transfer
 
 
-def _is_collective(op: Op) -> bool:
-    return kind(transfer_of(op) if kind(op) is Kind.START else op) is Kind.COLLECTIVE
+def _needs_buffers(op: Op) -> bool:
+    """Whether it cannot read through a view."""
+    if kind(op) is Kind.START:
+        return kind(transfer_of(op)) is not Kind.COPY
+    return kind(op) in _NEEDING_BUFFERS
+
+
+def updated(steered: Op) -> tuple[Value, ...]:
+    """The operands that become its results."""
+    return tuple(steered.operands[at] for at in steered.get("aliases", [0]) if at >= 0)
 
 
 def is_invariant(op: Op, at: int) -> bool:
@@ -120,7 +128,7 @@ class Buffers:
         """The buffers whose memory the op's results may take."""
         aliasing = traits(transfer_of(op) if kind(op) is Kind.START else op).aliasing
         if kind(op) is Kind.PALLAS:
-            operands = tuple(op.operands[at] for at in op["aliases"] if at >= 0)
+            operands = updated(op)
         elif aliasing is Aliasing.UPDATES:
             operands = op.operands[:1]
         elif aliasing is not Aliasing.OVERWRITES:
@@ -152,7 +160,7 @@ def _must_be_stored(block: Block) -> set[Value]:
     """Values that some op needs in memory as they are, and cannot read through a view."""
     stored = set(block.results)
     for op in reversed(block.ops):
-        if kind(op) in _NEEDING_BUFFERS or _is_collective(op):
+        if _needs_buffers(op):
             stored.update(op.operands)
         elif kind(op) is Kind.LOOP:  # It fills buffers of its own from its other operands.
             stored.update(x for at, x in enumerate(op.operands) if is_invariant(op, at))

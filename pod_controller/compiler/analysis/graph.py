@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Aliasing, Kind
-from chip_worker.ops import kind, traits
+from chip_worker.ops import is_control_flow, kind, traits
 
 
 def producers(ops: Iterable[Op]) -> dict[Value, Op]:
@@ -29,6 +29,10 @@ def matmul_of(op: Op) -> Op | None:
     if "feeds" not in op.attributes:
         return None
     return next(inner for inner in op.body.ops if kind(inner) is Kind.MATMUL)
+
+
+def is_heavy(op: Op) -> bool:
+    return is_control_flow(op) or kind(op) is Kind.PALLAS or matmul_of(op) is not None
 
 
 def combines(collective: Op) -> bool:

@@ -38,8 +38,10 @@ class Usage:
 class Memory:
     """The analysis of one program. It remembers each region's usage, so passes can ask again."""
 
-    def __init__(self, main: Block) -> None:
-        constants = [op for op in main.walk() if buffers.is_stored_constant(op)]
+    def __init__(self, main: Block, space: Space = Space.HBM) -> None:
+        self._space = space
+        stored = filter(buffers.is_stored_constant, main.walk())
+        constants = [op for op in stored if op.result.space is space]
         self._constants = {op.result for op in constants}
         self._usages: dict[tuple[Block, tuple[Value, ...]], Usage] = {}
         # Several loops and branches may each have their own op for one constant.
@@ -50,7 +52,7 @@ class Memory:
 
     def size(self, value: Value) -> int:
         """Constants neither come nor go, so they are counted apart."""
-        if value.space is not Space.HBM or value in self._constants:
+        if value.space is not self._space or value in self._constants:
             return 0
         return value.padded_bytes
 

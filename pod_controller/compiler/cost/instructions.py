@@ -24,9 +24,10 @@ def _table(rows: dict[Count, str]) -> dict[str, Count]:
 # Every op, on floats of up to 32 bits. The other tables have only what differs.
 COUNTS = _table({
     Count(0): "bitcast_convert complex imag real",
-    Count(1): """abs add and ceil clamp compare convert count_leading_zeros floor is_finite maximum
-        minimum multiply negate not or popcnt reduce_precision round_nearest_afz round_nearest_even
-        select shift_left shift_right_arithmetic shift_right_logical sign subtract xor""",
+    Count(1): """abs add and ceil clamp compare convert count_leading_zeros draw floor is_finite
+        maximum minimum multiply negate not or popcnt reduce_precision round_nearest_afz
+        round_nearest_even select shift_left shift_right_arithmetic shift_right_logical sign
+        subtract xor""",
     Count(0, 1): "rsqrt tanh",
     Count(1, 1): "divide exp2 exponential log log2 sqrt",
     Count(3, 2): "logistic",
@@ -81,6 +82,8 @@ _COMPLEX = _table({
 
 def count(op: Op, *, has_widened_operand: bool = False) -> Count:
     """`has_widened_operand` says that the upper half of a 64-bit operand holds nothing."""
+    if op.name == "draw":  # A core has a generator of its own, which needs none of the operands.
+        return COUNTS[op.name]
     dtype = max((x.dtype for x in (*op.results, *op.operands)), key=dtypes.bits)
     kind, bits, usual = dtypes.kind(dtype), dtypes.bits(dtype), COUNTS[op.name]
     if kind in "biu":

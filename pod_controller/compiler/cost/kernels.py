@@ -6,8 +6,8 @@ from chip_worker.hardware import Chip
 from chip_worker.ir import layouts
 from chip_worker.ir.program import Block, Op, Space, Value
 from chip_worker.ir.traits import Kind, Unit
-from chip_worker.ops import kind, traits
-from pod_controller.compiler.analysis import graph
+from chip_worker.ops import is_steered, kind, traits
+from pod_controller.compiler.analysis import buffers, graph
 from pod_controller.compiler.cost import mxu, transfers, vector
 from pod_controller.compiler.cost.traffic import Traffic
 from pod_controller.compiler.cost.work import Work, hbm_seconds, moving, pcie_seconds
@@ -16,7 +16,7 @@ from pod_controller.compiler.cost.work import Work, hbm_seconds, moving, pcie_se
 def kernel_costs(block: Block, chip: Chip) -> dict[Op, Work]:
     """What the core does for each op but transfers. For a loop, that is to set it up.
 
-    For a Pallas kernel it is only to copy the arrays that it overwrites, if they are still needed.
+    For a steered op it is only to copy the arrays that it overwrites, if they are still needed.
     """
     traffic = Traffic(block)
     return {op: _cost(op, traffic, chip) for op in block.ops if not transfers.is_transfer(op)}
@@ -32,8 +32,8 @@ def mxu_seconds(matmul: Op, chip: Chip) -> float:
 def _cost(op: Op, traffic: Traffic, chip: Chip) -> Work:
     if kind(op) is Kind.OPAQUE:
         return OPAQUE_RULES[op.name](op, chip)
-    if kind(op) is Kind.PALLAS:
-        aliased = [op.operands[at] for at in op["aliases"] if at >= 0]
+    if is_steered(op):
+        aliased = buffers.updated(op)
         size = sum(x.padded_bytes for x in aliased if not traffic.buffers.can_overwrite(op, x))
         return moving(size, size, chip)
     if kind(op) is not Kind.LOOP and _is_free(op, traffic.buffers.of):
@@ -88,7 +88,7 @@ def _vector_cycles(op: Op, chip: Chip) -> float:
 
 
 def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
-    """The MXUs, the vector unit and the DMA work at once."""
+    """The DMA works beside the core. What is fused with a matmul comes before and after it."""
     inner = [op]
     if kind(op) is Kind.KERNEL:
         inner = [each for each in op.body.ops if kind(each) not in (Kind.COPY, Kind.VIEW)]
@@ -107,7 +107,7 @@ def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
     ]
     latency = 1e-6 * sum(microseconds for is_paid, microseconds in latencies if is_paid)
     # With double buffering, all of the shorter is hidden but for filling and draining the pipeline.
-    compute = max(on_mxu, on_vector)
+    compute = on_mxu + on_vector
     steps = max(op.get("tiles", 1), (read + written) / (chip.dma_block_mib * 2**20))
     return Work(
         seconds=latency + max(compute, on_hbm) + min(compute, on_hbm) / steps,

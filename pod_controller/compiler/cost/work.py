@@ -28,8 +28,8 @@ class Work:
     vector_seconds: float = 0
     dma_seconds: float = 0
     written_bytes: int = 0  # Of `hbm_bytes`.
-    unit: str = "hbm"  # What limits it: that, "mxu", "vector", "scalar" or "host".
-    compute_seconds: float = 0  # Of the MXUs or the vector unit, whichever takes longer.
+    unit: str = "hbm"  # What limits it: that, "mxu", "vector", "scalar", "sparsecore" or "host".
+    compute_seconds: float = 0  # Of the MXUs and the vector unit.
     remote: Remote | None = None
     is_extrapolated: bool = False  # Whether it is a Pallas kernel that was too long to follow.
 

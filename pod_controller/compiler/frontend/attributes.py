@@ -45,6 +45,14 @@ def read_attributes(operation: Any, symbols: Any) -> dict[str, Any]:
     return found
 
 
+def constant_integer(value: Any) -> int | None:
+    """The one number in an array of integers, if it is a constant."""
+    if isinstance(value.owner, ir.Block) or value.owner.name != "stablehlo.constant":
+        return None
+    array = _read_constant(value.owner.operation)
+    return int(array.item()) if array.size == 1 else None
+
+
 def _read(attribute: Any) -> Any:
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.StringAttr):
         return attribute.value
@@ -128,14 +136,14 @@ def _read_mesh_groups(groups: Any, symbols: Any) -> Array:
     return np.array(devices or ids)[order].reshape(-1, size)
 
 
-def _fields(*classes: Any) -> Callable[[Any], dict[str, Any]]:
-    def read(attribute: Any) -> dict[str, Any]:
-        cls = next(cls for cls in classes if cls.isinstance(attribute))
-        names = [name for name, member in vars(cls).items() if isinstance(member, property)]
-        values = {name: getattr(cls(attribute), name) for name in names}
-        return {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
+def read_fields(cls: Any, attribute: Any) -> dict[str, Any]:
+    names = [name for name, member in vars(cls).items() if isinstance(member, property)]
+    values = {name: getattr(cls(attribute), name) for name in names}
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
 
-    return read
+
+def _fields(*classes: Any) -> Callable[[Any], dict[str, Any]]:
+    return lambda x: read_fields(next(cls for cls in classes if cls.isinstance(x)), x)
 
 
 def _ragged_dimensions(attribute: Any) -> dict[str, Any]:

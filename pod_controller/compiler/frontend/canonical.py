@@ -109,6 +109,12 @@ def _dot_general(op: Op) -> list[Op]:
     return [op.with_attributes(precision_config=(precision, precision)) if precision else op]
 
 
+def _ragged_all_to_all(op: Op) -> list[Op]:
+    """The array that it updates comes first, as for any other update."""
+    rows, output, *tables = op.operands
+    return [dataclasses.replace(op, operands=(output, rows, *tables))]
+
+
 _REDUCERS = (
     "all_reduce",
     "reduce",
@@ -127,5 +133,6 @@ _RULES: dict[str, Callable[[Op], list[Op]]] = {
     "dot": _dot,
     "dot_general": _dot_general,
     "if": _if,
+    "ragged_all_to_all": _ragged_all_to_all,
     "select": _spread_scalars,
 }

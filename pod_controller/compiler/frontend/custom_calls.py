@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax.extend.mlir import ir
 
 from chip_worker.errors import Code, PodError, unsupported, used_at
@@ -55,10 +56,18 @@ def describe(call: Any, symbols: Any, source: str) -> Described:
     return name, attributes
 
 
+def _settings(call: Any) -> Any:
+    name = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
+    return call.attributes[name]
+
+
 def _callback(call: Any, symbols: Any) -> Described:
     """The client lowers a callback as for the CPU (see `podsim._jax.patches`)."""
-    name = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
-    return "callback", {"function": call.attributes[name]["index"].value}
+    return "callback", {"function": _settings(call)["index"].value}
+
+
+def _ragged_all_to_all(call: Any, symbols: Any) -> Described:
+    return "ragged_all_to_all", {"groups": np.array(_settings(call)["replica_groups"])}
 
 
 def _partial_reduce(call: Any, symbols: Any) -> Described:
@@ -84,5 +93,6 @@ _RULES: dict[str, Callable[[Any, Any], Described]] = {
     "LayoutConstraint": _layout_constraint,
     "LuDecomposition": lambda call, symbols: ("lu", {}),
     "PartialReduce": _partial_reduce,
+    "ragged_all_to_all": _ragged_all_to_all,
     "xla_ffi_python_cpu_callback": _callback,
 }

@@ -13,7 +13,15 @@ from jax.extend.mlir import ir
 from chip_worker import ops
 from chip_worker.errors import unsupported
 from chip_worker.ir.program import Block, Op, Value
-from pod_controller.compiler.frontend import clamps, custom_calls, offload, pallas, psums, zeros
+from pod_controller.compiler.frontend import (
+    clamps,
+    custom_calls,
+    offload,
+    pallas,
+    psums,
+    random_bits,
+    zeros,
+)
 from pod_controller.compiler.frontend.attributes import read_attributes, read_type
 from pod_controller.compiler.frontend.canonical import canonicalize
 from pod_controller.compiler.frontend.sources import user_line
@@ -76,6 +84,8 @@ class _Builder:
             moved = operands[0].in_space(space)
             return self._emit(Op("copy", (operands[0],), (moved,), source=source))
         results = tuple(read_type(result.type, source) for result in operation.results)
+        if name == "map" and (sides := random_bits.whole_shape(operation)):
+            return self._emit(Op("draw", tuple(operands), results, {"sides": sides}, (), source))
         op = Op(
             name, tuple(operands), results, read_attributes(operation, self._symbols), (), source
         )
@@ -104,7 +114,9 @@ class _Builder:
             self._emit(pallas.import_call(call, tuple(operands), results, source))
         else:
             name, attributes = custom_calls.describe(call, self._symbols, source)
-            self._emit(Op(name, tuple(operands), results, attributes, (), source))
+            op = Op(name, tuple(operands), results, attributes, (), source)
+            for part in canonicalize(op, self._partitions):
+                self._emit(part)
         return [list(results)] if is_tuple else results
 
     def _emit(self, op: Op) -> tuple[Value, ...]:

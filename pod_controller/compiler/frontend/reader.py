@@ -14,10 +14,11 @@ from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.ir import encoding
 from chip_worker.ir.program import Block, Space, Value
-from pod_controller.compiler import rewriting
+from pod_controller.compiler import flags, rewriting
 from pod_controller.compiler.frontend import (
     attributes,
     attribution,
+    batching,
     constraints,
     custom_calls,
     importer,
@@ -25,6 +26,7 @@ from pod_controller.compiler.frontend import (
     offload,
     partition,
     psums,
+    random_bits,
     refusals,
     repairs,
     sources,
@@ -38,7 +40,7 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
     """The program's name, devices and ports, and its ops for one device."""
     mesh = {axis.name: axis.size for axis in request.mesh}
     devices = list(request.devices) or meshes.place(mesh, Slice.from_json(request.slice))
-    with make_ir_context() as context:
+    with make_ir_context() as context, sources.remembering():
         whole, layout = _deserialize(context, request.module), None
         artifact = request.module
         custom_calls.refuse_what_needs_the_client(whole, artifact)
@@ -52,7 +54,12 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
         asked, artifact = user_layouts.take(whole, artifact)
         artifact = offload.protect_transfers(whole, artifact)
         artifact = psums.mark_explicit(whole, artifact)
+        marked = whole.operation.attributes.get(marks.FLAGS)
+        given_flags = json.loads(marked.value) if marked else {}
+        if flags.is_on(given_flags, flags.SHARDED_RANDOM_BITS):
+            artifact = random_bits.make_elementwise(whole, artifact)
         if len(devices) > 1:
+            artifact = batching.find_batch_dimensions(whole, artifact)
             artifact = repairs.repair(whole, artifact, use_shardy=request.use_shardy)
         parts = partition.partition(artifact, len(devices), request)
         name = whole.operation.attributes["sym_name"].value
@@ -68,8 +75,6 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
             main, "res_attrs", main.type.results, block.results, parts.result_shardings
         )
         is_eager = marks.EAGER in whole.operation.attributes
-        flags = whole.operation.attributes.get(marks.FLAGS)
-        flags = json.loads(flags.value) if flags else {}
         for at, (port, argument) in enumerate(zip(inputs, main.arguments, strict=True)):
             port.name = sources.argument_name(argument.location) or f"argument {at}"
         uneven = list(constraints.uneven(whole, artifact, inputs + outputs))
@@ -92,7 +97,7 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
         findings=uneven,
         assumptions=dict.fromkeys(user_layouts.other_tiles(inputs + outputs, asked)),
         is_eager=is_eager,
-        flags=flags,
+        flags=given_flags,
         is_ieee=request.is_ieee,
     )
     if len(devices) > 1 and not request.use_shardy:

@@ -143,7 +143,7 @@ def _clamp_starts(op: Any) -> bool:
     is_changed = False
     with ir.InsertionPoint(op), op.location:
         for at, last in enumerate(_last_starts(op), _SLICES[op.name]):
-            known = _constant(op.operands[at])
+            known = attributes.constant_integer(op.operands[at])
             if known is None or not 0 <= known <= last:
                 op.operands[at], is_changed = _clamped(op.operands[at], last), True
     return is_changed
@@ -162,16 +162,10 @@ def _clamped(start: Any, last: int) -> Any:
     def constant(value: int) -> Any:
         return stablehlo.constant(ir.Attribute.parse(f"dense<{value}> : {start.type}"))
 
-    known = 0 if last == 0 else _constant(start)
+    known = 0 if last == 0 else attributes.constant_integer(start)
     if known is None:
         return stablehlo.clamp(constant(0), start, constant(last))
     return constant(min(max(known, 0), last))
-
-
-def _constant(value: Any) -> int | None:
-    if isinstance(value.owner, ir.Block) or value.owner.name != "stablehlo.constant":
-        return None
-    return int(attributes.read_attributes(value.owner.operation, None)["value"])
 
 
 # With how many operands come before the starts.

@@ -3,14 +3,17 @@
 `attribution` chooses better lines, once it can see the whole program.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import re
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-_SCOPE = re.compile(r'loc\("([^"]*)"(?!:)')
+from jax.extend.mlir import ir
+
 _FRAME = re.compile(r'(?:"([^"]*)"\()?"([^"]+)":(\d+)(?::(\d+))?')
 _SCAN_INDEXING = re.compile(r"/jit\(dynamic_(update_)?index_in_dim\)")
 _ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
@@ -60,14 +63,29 @@ class Line(str):
 
 def user_line(location: Any) -> str:
     """`file.py:line` of the innermost frame that is the user's, or "" if there are no frames."""
-    text = str(location)
-    scope = _SCOPE.match(text)
-    if not (found := _parse(text[scope.end() :] if scope else text)):
+    scope = ""
+    if isinstance(location, ir.NameLoc):
+        scope, location = location.name_str, location.child_loc
+    if not (found := _read(location.attr)):
         return ""
     line = Line(found[0])
     line.stack = found[1]
-    line.primitive = _primitive(scope[1]) if scope else ""
+    line.primitive = _primitive(scope)
     return line
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Printing a deep stack is slow, and many ops share one. A key keeps its whole module alive."""
+    try:
+        yield
+    finally:
+        _read.cache_clear()
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _read(location: Any) -> tuple[str, Stack] | None:
+    return _parse(str(location))
 
 
 def argument_name(location: Any) -> str:
@@ -83,7 +101,6 @@ def _primitive(scope: str) -> str:
     return "" if "." in name else name  # XLA numbers those that it has added itself.
 
 
-@functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> tuple[str, Stack] | None:
     # An op in a loop or a call has the frames of that as well, so the outer ones come twice.
     frames = tuple(_frame(*each) for each in dict.fromkeys(_FRAME.findall(text)))

@@ -7,7 +7,7 @@ alive. So, like XLA's own memory scheduler, this tries other orders and keeps th
 
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind
-from chip_worker.ops import is_control_flow, kind
+from chip_worker.ops import kind
 from pod_controller.compiler import rewriting
 from pod_controller.compiler.analysis import graph
 from pod_controller.compiler.analysis.memory import Memory
@@ -29,23 +29,19 @@ def order_for_memory(main: Block, target: Target) -> Block:
     return rewriting.everywhere(main, better_order)
 
 
-def _is_heavy(op: Op) -> bool:
-    return is_control_flow(op) or kind(op) is Kind.PALLAS or graph.matmul_of(op) is not None
-
-
 def _earliest_first(block: Block) -> Block:
     """Each op as soon as it can run, except that what only prepares arguments waits to be needed.
 
     Otherwise every layer's weights would be gathered at the start.
     """
-    if sum(map(_is_heavy, block.ops)) < 2:
+    if sum(map(graph.is_heavy, block.ops)) < 2:
         return block
     producer = graph.producers(block.ops)
     depth: dict[Op, int] = {}
     for op in block.ops:
         before = (producer[value] for value in op.operands if value in producer)
         deepest = max((depth[other] for other in before), default=0)
-        depth[op] = deepest + 1 if deepest or _is_heavy(op) else 0
+        depth[op] = deepest + 1 if deepest or graph.is_heavy(op) else 0
     ranked = sorted(block.ops, key=lambda op: (depth[op] == 0, depth[op]))
     return block.with_ops(rewriting.in_dependency_order(ranked))
 

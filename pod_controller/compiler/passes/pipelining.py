@@ -20,6 +20,7 @@ def movable_transfers(loop: Op, target: Target) -> list[Op]:
         op
         for op in filter(transfers.is_transfer, loop.body.ops)
         if (early.issuperset(op.results) or needed.isdisjoint(op.results))
+        and op.name not in (*target.options.unpipelined, "gather")
         and not transfers.cost_of(op, target).holds_core
     ]
 

@@ -31,7 +31,7 @@ def recompute_to_fit(main: Block, target: Target) -> Block:
         plan = spaces.keep_on_chip(schedule.schedule(main, target), target)
         if Memory(plan).usage(plan).peak.growth <= room:
             return main
-    return _fit(main, (), room, memory, target)
+    return _fit(main, (), memory.room(target.usable_hbm_bytes), memory, target)
 
 
 def _fit(block: Block, kept: tuple[Value, ...], room: int, memory: Memory, target: Target) -> Block:

@@ -23,15 +23,15 @@ from pod_controller.compiler.passes import pipelining
 from pod_controller.compiler.timing.clock import Clock, Flight
 from pod_controller.compiler.timing.timing import Timer, core_work
 
-# How many kernels and transfers ahead to look, which bounds the time to compile.
-_WINDOW = 32
+# How many kernels and transfers ahead to look: fewer in a long block, to bound the time to compile.
+_WIDEST, _NARROWEST, _MOST_LOOKS = 256, 32, 1 << 17
 
 
 def schedule(main: Block, target: Target) -> Block:
     scheduler = _Scheduler(Memory(main), target)
     memory = scheduler.memory
-    room = memory.room(target.chip.hbm_bytes)
-    # A program that does not fit may still overlap what it can below its peak.
+    room = memory.room(target.scheduler_hbm_bytes)
+    # A program that is over that may still overlap what it can below its peak.
     return scheduler.block(main, (), max(room, memory.usage(main).peak.growth), ())
 
 
@@ -103,6 +103,10 @@ class _ListScheduler:
         dying = held.dying()
         self._freed = {op: sum(map(size, dying[self._position[op]])) for op in done_of.values()}
         self._needs = self._dependencies(usage)
+        self._light: set[Op] = set()  # No matmul, Pallas kernel or loop comes before these.
+        for op, needs in self._needs.items():
+            if not graph.is_heavy(op) and self._light.issuperset(needs):
+                self._light.add(op)
         self._flights: dict[Op, Flight] = {}  # By their starts, the oldest first.
         self._placed: dict[Op, None] = {}
 
@@ -126,8 +130,9 @@ class _ListScheduler:
     def run(self) -> Block:
         pending = collections.deque(self._needs)
         window: list[Op] = []
+        width = max(_NARROWEST, min(_WIDEST, _MOST_LOOKS // len(pending)))
         while window or pending:
-            while pending and len(window) < _WINDOW:
+            while pending and len(window) < width:
                 window.append(pending.popleft())
             op = self._urgent_transfer(window) or self._soonest(window)
             self._place(op, self._position[window[0]])
@@ -158,29 +163,32 @@ class _ListScheduler:
         return min((op for op in window if self._can_place(op, window)), key=self._wait_for)
 
     def _urgent_transfer(self, window: list[Op]) -> Op | None:
-        """A transfer that would be late if it waited for one more kernel, or the cast before it."""
+        """A transfer that would be late if it waited for one more kernel, or what leads up to it."""
         backlog = self._clock.backlog()
         cover = -next((self._work[op].seconds for op in window if op not in self._transfers), 0)
-        urgent: list[Op] = []
         seen: list[Op] = []
+        urgent = 0  # So many of those.
         for op in window:
             if op not in self._transfers:
                 cover += self._work[op].seconds
             elif not op.get("pipelined"):
                 backlog += self._transfers[op].seconds
                 seen.append(op)
-                if cover <= backlog:
-                    urgent = seen.copy()
-        for start in urgent:
-            missing = [need for need in self._needs[start] if need not in self._placed]
-            if all(map(self._only_prepares_arguments, missing)):
-                first = min(missing, key=self._position.__getitem__, default=start)
-                if self._can_place(first, window):
-                    return first
+                urgent = len(seen) if cover <= backlog else urgent
+        for start in seen[:urgent]:
+            first = self._first_step(start)
+            if first and not self._wait_for(first) and self._can_place(first, window):
+                return first
         return None
 
-    def _only_prepares_arguments(self, op: Op) -> bool:
-        return kind(op) is Kind.KERNEL and not graph.matmul_of(op) and not self._needs[op]
+    def _first_step(self, start: Op) -> Op | None:
+        """Toward a transfer, if all that it lacks is light, as quantising weights is."""
+        op = start
+        while missing := [need for need in self._needs[op] if need not in self._placed]:
+            if not self._light.issuperset(missing):
+                return None
+            op = min(missing, key=self._position.__getitem__)
+        return op
 
     def _place(self, op: Op, head: int) -> None:
         """`head` is the position of the first op that has not been placed."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from chip_worker.ir.program import Block, Op, Space, Value
 from chip_worker.ir.traits import Aliasing, Kind
-from chip_worker.ops import is_control_flow, kind, traits
+from chip_worker.ops import is_control_flow, is_steered, kind, traits
 from pod_controller.compiler import rewriting
 from pod_controller.compiler.analysis import buffers, graph
 from pod_controller.compiler.analysis.buffers import Buffers
@@ -113,6 +113,6 @@ def _fed_to_mxu(op: Op) -> list[Value]:
 
 
 def _works_in_hbm(op: Op) -> bool:
-    if kind(op) in (Kind.START, Kind.DONE, Kind.OPAQUE, Kind.PALLAS) or is_control_flow(op):
+    if kind(op) in (Kind.START, Kind.DONE, Kind.OPAQUE) or is_steered(op) or is_control_flow(op):
         return True
     return kind(op) is Kind.MOVE and traits(op).aliasing is Aliasing.UPDATES

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 
 from chip_worker.ir.program import Block, Op
 from chip_worker.ir.traits import Kind
-from chip_worker.ops import kind
+from chip_worker.ops import is_steered, kind
 from pod_controller.compiler.analysis.buffers import is_invariant
 from pod_controller.compiler.small_values.values import Copies, Evaluator, Known, Unknown, entering
-from pod_controller.compiler.timing import pallas
+from pod_controller.compiler.timing import pallas, steered
 from pod_proto.compiler_pb2 import Part
 
 
@@ -21,7 +21,7 @@ class Tally:
 
     counts: dict[int, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
     assumptions: dict[str, None] = dataclasses.field(default_factory=dict)
-    # Of Pallas kernels: the part, those of its deciding operands that are known, and how often.
+    # Of steered ops: the part, those of its deciding operands that are known, and how often.
     kernel_calls: list[tuple[int, pallas.Tables, float]] = dataclasses.field(default_factory=list)
 
     def add(self, other: "Tally", times: float = 1) -> None:
@@ -49,16 +49,16 @@ class _Follower:
     def block(self, block: Block, known: Known) -> Tally:
         tally = Tally()
         for op in self._controls_of(block):
-            rules = {Kind.BRANCH: self._case, Kind.LOOP: self._loop, Kind.PALLAS: self._kernel}
-            tally.add(rules[kind(op)](op, block, known))
+            rules = {Kind.BRANCH: self._case, Kind.LOOP: self._loop}
+            tally.add(rules.get(kind(op), self._steered)(op, block, known))
         return tally
 
-    def _kernel(self, call: Op, block: Block, known: Known) -> Tally:
+    def _steered(self, call: Op, block: Block, known: Known) -> Tally:
         (part,), wanted = call["parts"], {at: call.operands[at] for at in call["deciding"]}
         found = self._evaluator.those_known(block, known, wanted)
         tally = Tally()
         tally.counts[part] = 1
-        tally.kernel_calls.append((part, {**pallas.tables_of(call), **found}, 1))
+        tally.kernel_calls.append((part, {**steered.tables_of(call), **found}, 1))
         if len(tally.kernel_calls[0][1]) < len(wanted) or call["reports_scalars"]:
             tally.assumptions[self._parts[part].assumption] = None
         return tally
@@ -141,7 +141,7 @@ class _Follower:
         return _joined(found)
 
     def _deciding_operands(self, op: Op) -> set[int]:
-        if kind(op) is Kind.PALLAS:
+        if is_steered(op):
             return set(op["deciding"])
         within = self._deciding_within(op)
         if kind(op) is Kind.BRANCH:

@@ -25,7 +25,7 @@ def _union(sets: Iterable[Places]) -> Places:
 def _has_value(op: Op) -> bool:
     if kind(op) is Kind.COLLECTIVE:
         return op.name in collectives.KNOWN
-    return traits(op).rule is not None and kind(op) is not Kind.OPAQUE
+    return traits(op).rule is not None and kind(op) not in (Kind.EXCHANGE, Kind.OPAQUE)
 
 
 class Needs:

@@ -25,6 +25,7 @@ Known = dict[Value, Copies]
 
 _CALL_WORK = 32_768  # Finding and starting an op takes as long as so many elements,
 _STEP_WORK = 4096  # and each step of a kernel as long as so many.
+_COPY_WORK = 2048  # For each partition, even if another has done its work.
 _FLOPS_IN_A_UNIT = 16
 
 
@@ -33,9 +34,11 @@ class Unknown(Exception):
 
 
 def copies_of(arrays: Sequence[Array]) -> Copies:
-    first = arrays[0]
-    are_alike = all(x is first or x.tobytes() == first.tobytes() for x in arrays)
-    return (first,) if are_alike else tuple(arrays)
+    """Those that are equal become one object, so that what follows from it is computed once."""
+    distinct = {id(x): x for x in arrays}
+    by_content: dict[bytes, Array] = {}
+    shared = {key: by_content.setdefault(x.tobytes(), x) for key, x in distinct.items()}
+    return (arrays[0],) if len(by_content) == 1 else tuple(shared[id(x)] for x in arrays)
 
 
 class Evaluator:
@@ -134,14 +137,18 @@ class Evaluator:
         function, work = self._prepared(op)
         operands = [known.get(value) or (_zeros(value),) for value in op.operands]
         count = max(map(len, operands), default=1)
-        self.spend(count * work)
-        made = []
-        for partition in range(count):
-            results = function(*(copies[partition % len(copies)] for copies in operands))
-            made.append(results if isinstance(results, list) else [results])
+        cases = [[copies[at % len(copies)] for copies in operands] for at in range(count)]
+        keys = [tuple(map(id, case)) for case in cases]
+        distinct = dict(zip(keys, cases, strict=True))
+        self.spend(len(distinct) * work + count * _COPY_WORK)
+        computed = {}
+        for key, case in distinct.items():
+            results = function(*case)
+            computed[key] = list(map(np.asarray, results if type(results) is list else [results]))
+        made = [computed[key] for key in keys]
         given = _by_place(op.operands, known).keys()
         return {
-            value: copies_of([np.asarray(results[place]) for results in made])
+            value: copies_of([results[place] for results in made])
             for place, value in enumerate(op.results)
             if _is_met(self.needs.operands(op)[place], given)
         }

@@ -1,20 +1,19 @@
 """Runs the clock over a program. A loop's body is timed once, and multiplied."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from chip_worker.errors import used_at
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind
-from chip_worker.mosaic.signature import describe
-from chip_worker.ops import is_control_flow, kind
+from chip_worker.ops import is_control_flow, is_steered, kind
 from pod_controller.compiler.analysis import buffers
 from pod_controller.compiler.cost import kernels, transfers
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.cost.transfers import Transfer
 from pod_controller.compiler.cost.work import Work, moving
-from pod_controller.compiler.timing import pallas
+from pod_controller.compiler.timing import steered
 from pod_controller.compiler.timing.clock import Clock, Flight
 
 
@@ -29,9 +28,7 @@ class Span:
     regions: list["Repeated"] = dataclasses.field(default_factory=list)
     transfer: Transfer | None = None  # Of a start.
     transfer_start: float = 0
-    is_copy_only: bool = (
-        False  # Of a Pallas kernel that is a part of its own: what comes before it.
-    )
+    is_copy_only: bool = False  # Of a steered op that is a part of its own: what comes before it.
 
 
 @dataclasses.dataclass
@@ -65,10 +62,10 @@ class Part(NamedTuple):
 
 
 def core_work(block: Block, target: Target) -> dict[Op, Work]:
-    """For each op but transfers. A Pallas kernel that depends on data has what is assumed."""
+    """For each op but transfers. A steered op that depends on data has what is assumed."""
     costs = kernels.kernel_costs(block, target.chip)
-    for op in (op for op in block.ops if kind(op) is Kind.PALLAS):
-        own = pallas_work(op, target)
+    for op in filter(is_steered, block.ops):
+        own = steered.work_of(op, target)
         costs[op] = dataclasses.replace(
             own,
             seconds=own.seconds + costs[op].seconds,
@@ -79,12 +76,14 @@ def core_work(block: Block, target: Target) -> dict[Op, Work]:
     return costs
 
 
-def pallas_work(call: Op, target: Target) -> Work:
-    return pallas.timer_of(call, target).work(pallas.tables_of(call))
+def mxu_seconds(parts: Iterable[Part]) -> float:
+    """What a program's products would take at the peak rate, with what is assumed of its data."""
+    spans = (each for part in parts for each in part.timeline.walk(part.assumed_count))
+    return sum(times * span.work.mxu_seconds for span, times in spans)
 
 
 def alone(call: Op, work: Work) -> Timeline:
-    """Of a Pallas kernel that is a part of its own."""
+    """Of a steered op that is a part of its own."""
     span = _span(call, 0, work)
     return Timeline([span], work.seconds, work.seconds - span.own_seconds)
 
@@ -107,7 +106,7 @@ class Timer:
 
         def visit(block: Block, count: float) -> None:
             for op in filter(_is_kernel_apart, block.ops):
-                timeline = alone(op, pallas_work(op, self.target))
+                timeline = alone(op, steered.work_of(op, self.target))
                 found[op["parts"][0]] = Part(timeline, count, 1, _assumption(op))
             for op in filter(is_control_flow, block.ops):
                 for at, share in enumerate(self._shares(op)):
@@ -131,7 +130,7 @@ class Timer:
 
     def _undecided_seconds(self, op: Op) -> float:
         if _is_kernel_apart(op):
-            return pallas_work(op, self.target).seconds
+            return steered.work_of(op, self.target).seconds
         if not is_control_flow(op):
             return 0
         decided = sum(each.times * each.timeline.seconds for each in self._decided(op))
@@ -157,14 +156,19 @@ class Timer:
         clock = Clock()
         spans: list[Span] = []
         flights: dict[Value, Flight] = {}
+        gathers: dict[Value, Span] = {}  # A wait for the SparseCores is such a gather's own time.
         stalled = 0.0  # A wait for HBM is the next kernel's, and not the network's.
         for op in block.ops:
             began = clock.now
             if kind(op) is Kind.START:
                 spans.append(self._start(op, clock, flights))
+                if "on_sparse_cores" in buffers.transfer_of(op).attributes:
+                    gathers[op.results[0]] = spans[-1]
             elif kind(op) is Kind.DONE and (flight := flights.get(op.operands[0])):
                 clock.wait(flight)
                 stalled += clock.now - began if flight.shares_hbm else 0
+                if gather := gathers.get(op.operands[0]):
+                    gather.own_seconds += clock.now - began
             elif costs[op].seconds or is_control_flow(op):
                 spans.append(self._run(op, costs[op], clock))
                 spans[-1].own_seconds += stalled
@@ -179,7 +183,7 @@ class Timer:
             span.start -= removed
             span.transfer_start = max(span.transfer_start - removed, 0)
             if _is_kernel_apart(span.op):
-                own = pallas_work(span.op, self.target)
+                own = steered.work_of(span.op, self.target)
                 apart = alone(span.op, own)
                 removed += own.seconds
                 timeline.exposed_seconds = max(timeline.exposed_seconds - apart.exposed_seconds, 0)
@@ -222,14 +226,14 @@ def _span(op: Op, start: float, work: Work) -> Span:
 
 
 def _is_kernel_apart(op: Op) -> bool:
-    return kind(op) is Kind.PALLAS and "parts" in op.attributes
+    return is_steered(op) and "parts" in op.attributes
 
 
 def _timeline(spans: list[Span], clock: Clock) -> Timeline:
     """Tells the core's own time from that which it loses to the links."""
     for span in spans:
         # Its part in transfers is lost in so far as the links are what limits the block.
-        if span.transfer and span.own_seconds:
+        if span.transfer and span.transfer.core.seconds:
             span.own_seconds *= 1 - clock.busiest_link() / clock.now
     own = sum(span.own_seconds for span in spans)
     for region in (region for span in spans for region in span.regions):
@@ -241,12 +245,8 @@ def _timeline(spans: list[Span], clock: Clock) -> Timeline:
 
 def _assumption(op: Op) -> str:
     where = used_at(op.source)
-    if kind(op) is Kind.PALLAS:
-        return (
-            f"The {describe(op)} depends on unknown data. Its lengths and counts are assumed to be "
-            "the largest that its arrays allow, its indices to spread evenly, and any other branch "
-            "to take its more expensive side."
-        )
+    if is_steered(op):
+        return steered.assumption(op)
     if kind(op) is Kind.LOOP:
         return f"The loop{where} depends on unknown data. One iteration is assumed."
     return f"The branch{where} depends on unknown data. The most expensive is assumed."

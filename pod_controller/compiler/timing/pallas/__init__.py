@@ -51,29 +51,10 @@ class Usage:
         self.is_cut |= other.is_cut
 
 
-def table_name(operand: int) -> str:
-    """The attribute in which a call has the values that the compiler found for it."""
-    return f"table_{operand}"
-
-
-def tables_of(call: Op) -> Tables:
-    return {
-        at: call[table_name(at)] for at in call["deciding"] if table_name(at) in call.attributes
-    }
-
-
-def timer_of(call: Op, target: Target) -> "KernelTimer":
-    shapes = tuple(value.shape for value in call.operands + call.results)
-    key = call.regions, call["semantics"], shapes
-    if key not in target.kernel_timers:
-        target.kernel_timers[key] = KernelTimer(call, target)
-    timer: KernelTimer = target.kernel_timers[key]
-    return timer
-
-
 class KernelTimer:
     def __init__(self, call: Op, target: Target) -> None:
         self.outline = Outline(call)
+        self.deciding, self.needs_data = self.outline.deciding, self.outline.needs_data
         self._target = target
         self._stretches = Stretches(self.outline, target.chip)
         self._is_stateless = at_once.can_follow(self.outline, call.body)
@@ -104,9 +85,13 @@ class KernelTimer:
         """As many as can be followed in about a second. Devices at the ends differ most."""
         differ = self.outline.needs_device or any(len(x) > 1 for x in tables.values())
         count = self._target.partitions if differ or self.outline.call["communicates"] else 1
-        effort = 0.0
+        effort, seen = 0.0, set()
         for done, partition in enumerate(dict.fromkeys([0, count - 1, *range(count)]), start=1):
             operands = {at: copies[partition % len(copies)] for at, copies in tables.items()}
+            key = tuple(table.tobytes() for table in operands.values())
+            if key in seen and not (self.outline.needs_device or self.outline.call["communicates"]):
+                continue
+            seen.add(key)
             usage = self._usage(Given(operands, partition))
             effort += _LEAST_EFFORT + usage.effort
             is_last = effort > in_order.MOST_EFFORT and 1 < done < count
