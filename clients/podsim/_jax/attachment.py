@@ -74,22 +74,27 @@ def _detach(attachment: _Attachment) -> None:
 
 
 def _register(find_client: Callable[[], Client]) -> None:
-    def connect() -> Any:
+    def start() -> Any:
         client = find_client()
         client.memory(0)  # It fails at once on a wrong token, where JAX would keep retrying.
         _callbacks[client].append(callbacks := Callbacks(client))
         patches.install(client, callbacks.adopt)
-        options = backend.ifrt_proxy.ClientConnectionOptions()
-        options.connection_timeout_in_seconds = _CONNECT_SECONDS
-        options.initialization_data = {
-            "token": client.token.encode(),
-            "client": callbacks.name.encode(),
-            "job": _environment.job_at(client.address).encode(),
-        }
-        with _late_timers():
-            return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)
+        return connect(client, callbacks.name)
 
-    backend.register_backend_factory("tpu", connect, priority=500, fail_quietly=False)
+    backend.register_backend_factory("tpu", start, priority=500, fail_quietly=False)
+
+
+def connect(client: Client, name: str = "") -> Any:
+    """A backend of JAX's on the pod. Its callbacks go to the listener of that name."""
+    options = backend.ifrt_proxy.ClientConnectionOptions()
+    options.connection_timeout_in_seconds = _CONNECT_SECONDS
+    options.initialization_data = {
+        "token": client.token.encode(),
+        "client": name.encode(),
+        "job": _environment.job_at(client.address).encode(),
+    }
+    with _late_timers():
+        return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)
 
 
 @contextlib.contextmanager

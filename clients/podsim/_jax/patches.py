@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import importlib
 import itertools
 import os
 import traceback
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax._src import callback, compiler, config, dispatch, pjit, shard_map
+from jax._src import callback, compiler, config, dispatch, pjit, shard_map, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax.extend import backend, source_info_util
@@ -36,6 +37,8 @@ HostFunction = Callable[..., Sequence[Any]]
 # for as long as it may compile or launch that program.
 Adopt = Callable[[int, HostFunction], object]
 
+after_compiling: dict[Any, Callable[[], None]] = {}  # By JAX's backend.
+
 _host_function_numbers = itertools.count()
 _is_for_tpu = contextvars.ContextVar("is_for_tpu", default=False)  # Of the module being lowered.
 
@@ -46,26 +49,37 @@ _TRANSFORMATIONS = ("api.py", "checkify.py", "export", "lax/control_flow", "pmap
 
 _embed_as_read = mlir.get_constant_handler(ArrayImpl)
 _originals: dict[tuple[Any, str], Any] = {}
+_settings: dict[str, Any] = {}  # JAX's, as they were.
 
 source_info_util.register_exclusion(__file__)  # Or a patch could pass for the user's line.
 
 
-def skip_distributed_start() -> None:
-    """Scripts call `initialize` to find their other hosts. It would search the network for them."""
+def install_early() -> None:
+    """For what scripts call before any backend starts."""
 
     def initialize(original: Callable[..., None]) -> Callable[..., None]:
+        """It would search the network for the script's other hosts."""
         return functools.wraps(original)(lambda *arguments, **keywords: None)
 
+    def describe_topology(*arguments: Any, **options: Any) -> Any:
+        topologies = importlib.import_module("podsim._jax.topologies")  # It imports this module.
+        return topologies.describe(*arguments, **options)
+
     _patch(jax.distributed, "initialize", initialize)
+    _patch(xla_bridge, "make_pjrt_tpu_topology", lambda original: describe_topology)
 
 
 def install(client: "Client", adopt: Adopt) -> None:
-    skip_distributed_start()
+    install_early()
     _patch(callback, "emit_python_callback", functools.partial(_as_custom_call, adopt))
     _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
     _patch(xla_client, "batched_device_put", _copying_host_arrays)
     _patch(mlir, "lower_jaxpr_to_module", _marking_eager_ops)
     _patch(compiler, "compile_or_get_cached", _marking_flags)
+    # A kernel's tables have to be in the program, or its plan would be made for assumed ones.
+    limit = config.embedded_constants_max_bytes
+    _settings.setdefault(limit.name, limit.get_global())
+    jax.config.update(limit.name, max(limit.get_global(), marks.MOST_KNOWN_BYTES))
     if os.environ.get(_environment.ESTIMATING_VARIABLE):
         mlir.register_constant_handler(ArrayImpl, _embed_in_estimate)
     _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
@@ -142,6 +156,8 @@ def _with_x64(is_on: bool, function: Callable[..., Any]) -> Callable[..., Any]:
 def remove() -> None:
     dispatch.runtime_tokens.clear()  # JAX would wait at exit for effects on a pod that has gone.
     mlir.register_constant_handler(ArrayImpl, _embed_as_read)
+    while _settings:
+        jax.config.update(*_settings.popitem())
     while _originals:
         (owner, name), original = _originals.popitem()
         setattr(owner, name, original)
@@ -237,7 +253,10 @@ def _marking_flags(original: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         if client.platform == "tpu":
             flags.mark(module, options.env_option_overrides)
-        return original(client, module, devices, options, *rest, **more)
+        executable = original(client, module, devices, options, *rest, **more)
+        if client in after_compiling:
+            after_compiling[client]()
+        return executable
 
     return compile_
 

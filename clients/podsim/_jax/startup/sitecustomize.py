@@ -19,7 +19,7 @@ from types import ModuleType
 
 
 class _PatchJaxOnImport(importlib.abc.MetaPathFinder):
-    """`jax.distributed.initialize` is called before any backend starts, and so before plugins."""
+    """Some of JAX is called before any backend starts, and so before plugins."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -33,7 +33,7 @@ class _PatchJaxOnImport(importlib.abc.MetaPathFinder):
 
             def load_and_patch(module: ModuleType) -> None:
                 load(module)
-                importlib.import_module("podsim._jax.patches").skip_distributed_start()
+                importlib.import_module("podsim._jax.patches").install_early()
 
             spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
         return spec
