@@ -22,7 +22,12 @@ from podsim._plan import transformer
 from podsim._sdk import estimates
 from podsim.models import Config
 
-TABLES = sorted((Path(__file__).parent / "reference").glob("*.csv"))
+# The runs of MaxText, and the memory that they took, are for `maxtext.py`.
+TABLES = [
+    path
+    for path in sorted((Path(__file__).parent / "reference").glob("*.csv"))
+    if path.stem not in ("hbm", "maxtext")
+]
 
 DTYPES = {
     "": "bfloat16",
