@@ -65,6 +65,7 @@ BY_MLIR_NAME = {entry.mlir_name: entry for entry in ELEMENT_TYPES}
 BY_XLA_NUMBER = {entry.xla_number: entry for entry in ELEMENT_TYPES}
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_FLOAT32: DType = np.dtype(np.float32)
 
 _MANY, _PIECE = 1 << 14, 1 << 16  # Elements. Fewer are not worth the extra calls.
 
@@ -97,19 +98,19 @@ def widen(array: Array) -> Array:
 
 def narrow(array: Any, dtype: DType) -> Array:
     """Floats round to nearest, ties to even. Integers wrap."""
-    array = np.asarray(array)
-    if array.size < _MANY or array.dtype == dtype:
-        return array.astype(dtype, copy=False)
-    return assign(np.empty_like(array, dtype), array)
+    values = np.asarray(array)
+    if values.size < _MANY or values.dtype == dtype:
+        return values.astype(dtype, copy=False)
+    return assign(np.empty_like(values, dtype), values)
 
 
 def assign(out: Array, array: Array) -> Array:
     """A bf16 is the upper half of an f32, and NumPy shifts faster than ml_dtypes 0.7 casts."""
-    if array.size >= _MANY and (array.dtype, out.dtype) == (BFLOAT16, np.float32):
+    if array.size >= _MANY and (array.dtype, out.dtype) == (BFLOAT16, _FLOAT32):
         words = out.view(np.uint32)
         words[...] = array.view(np.uint16)
         words <<= 16
-    elif array.size >= _MANY and (array.dtype, out.dtype) == (np.float32, BFLOAT16):
+    elif array.size >= _MANY and (array.dtype, out.dtype) == (_FLOAT32, BFLOAT16):
         _round(out, array)
     else:
         out[...] = array
@@ -118,8 +119,12 @@ def assign(out: Array, array: Array) -> Array:
 
 def _round(out: Array, array: Array) -> None:
     """In pieces that stay in the processor's cache through all the steps."""
-    flags: Any = ["buffered", "external_loop"], [["readonly"], ["writeonly"]]
-    with np.nditer([array, out], *flags, buffersize=_PIECE) as pieces:
+    with np.nditer(
+        [array, out],
+        ["buffered", "external_loop"],
+        [["readonly"], ["writeonly"]],
+        buffersize=_PIECE,
+    ) as pieces:
         for floats, halves in pieces:
             if np.isnan(floats.max()):  # Rounding a NaN's bits could make it a number.
                 halves[...] = floats

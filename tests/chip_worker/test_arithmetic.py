@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from chip_worker.ir import dtypes
 from helpers import assert_close, assert_matches_cpu, make_mesh, normal, per_device, put, run_on
 
 pytestmark = pytest.mark.usefixtures("pod")
@@ -155,3 +156,15 @@ def test_long_scans_and_segment_sums_are_as_accurate_as_on_a_cpu():
     assert_close(totals, (counts * x).astype("f4"), 1e-6)
     assert_close(logs, (np.log(counts[::-1]) + x).astype("f4"), 1e-6)
     assert_matches_cpu(lambda x: jax.ops.segment_sum(x, counts[:, 0] % 2, 2), x, tolerance=0)
+
+
+@pytest.mark.parametrize("has_nan", [False, True])
+def test_large_arrays_convert_to_and_from_bf16_as_ml_dtypes_does(has_nan):
+    words = np.random.default_rng(0).integers(1 << 32, size=(512, 512), dtype=np.uint32)
+    words[0] = words[0] & 0xFFFF0000 | 0x8000  # Ties.
+    floats = words.view(np.float32).T
+    floats = floats if has_nan else np.where(np.isnan(floats), np.float32("inf"), floats)
+    with np.errstate(invalid="ignore"):
+        ours, theirs = dtypes.narrow(floats, dtypes.BFLOAT16), floats.astype(jnp.bfloat16)
+    assert ours.tobytes() == theirs.tobytes()
+    np.testing.assert_array_equal(dtypes.widen(ours), theirs.astype(np.float32))

@@ -87,7 +87,7 @@ def test_elementwise_work_fuses_into_a_matmul():
     fused = cost(lambda x, w: jax.nn.relu((x * 2) @ w), x, weights)
     assert (fused.peak_hbm_bytes, fused.seconds) == (
         pytest.approx(plain.peak_hbm_bytes, rel=1e-3),
-        pytest.approx(plain.seconds, rel=0.02),
+        pytest.approx(plain.seconds, rel=0.08),  # The vector unit's own time.
     )
 
 

@@ -100,7 +100,7 @@ def test_the_lists_of_any_program_add_up_however_often_its_parts_run(seed):
     random = np.random.default_rng(seed)
     for _ in range(3):
         counts = {at: int(random.integers(5)) for at in range(1, len(compiled.parts))}
-        record.note_success(Timing(compiled), {0: 1, **counts})
+        record.note_success(Timing(compiled), {0: 1, **counts}, {})
     assert_adds_up(record.to_report(0))
     chip = parse_slice(SLICES[seed % len(SLICES)]).chip
     memory = compiled.memory
@@ -127,7 +127,7 @@ def test_kernels_add_up_over_executions_with_and_without_faults():
     slow.parts = worker.compile_program(request).parts
     record = ProgramRecord(compiled)
     for timing in (Timing(compiled), slow):
-        record.note_success(timing, {0: 1})
+        record.note_success(timing, {0: 1}, {})
     program = record.to_report(0)
     assert program.seconds > program_of(compiled).seconds
     assert {kernel.name: kernel.count for kernel in program.kernels}["all_reduce"] == 1

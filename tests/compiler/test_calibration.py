@@ -23,9 +23,9 @@ def reads(calibrate, name, share, sizes):
     chip = dataclasses.replace(generations()["v5e"], hbm_read_share=share)
     for size in sizes:
         fields = {"set": name, "gen": "v5e", "op": "read", "shape": f"{size}x4096", "dtype": "f32"}
-        _, where, devices, _, ((_, plan),) = calibrate.compile_row(fields)
-        plans = [(1, encoding.decode(plan))]
-        row = calibrate.Row(fields | {"time_us": 1}, Slice.from_json(where), devices, 0, plans)
+        _, where, _, ((_, compiled),) = calibrate.compile_row(fields)
+        plans = [(1, compiled, encoding.decode(compiled.program))]
+        row = calibrate.Row(fields | {"time_us": 1}, Slice.from_json(where), 0, plans)
         row.fields["time_us"] = np.exp(row.error(chip))
         yield row
 

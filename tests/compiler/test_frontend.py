@@ -141,7 +141,12 @@ def test_constants(literal, kind, expected):
 
 
 def test_the_users_line_may_be_in_an_installed_package():
-    frames = '"/env/site-packages/flax/linear.py":9:1 at "/env/site-packages/mine/model.py":5:2'
-    assert sources.user_line(frames) == "/env/site-packages/mine/model.py:5"
-    assert sources.user_line(f'{frames} at "/home/train.py":3:1') == "/home/train.py:3"
-    assert sources.user_line(f'{frames} at "/env/bin/podsim":10:1').endswith("mine/model.py:5")
+    def line(*callers):
+        files = "/env/site-packages/flax/linear.py", "/env/site-packages/mine/model.py", *callers
+        with ir.Context():
+            callee, *frames = (ir.Location.file(name, 5, 1) for name in files)
+            return sources.user_line(ir.Location.callsite(callee, frames))
+
+    assert line() == "/env/site-packages/mine/model.py:5"
+    assert line("/home/train.py") == "/home/train.py:5"
+    assert line("/env/bin/podsim").endswith("mine/model.py:5")

@@ -160,3 +160,13 @@ def test_the_mxu_multiplies_wide_integers_a_byte_at_a_time(operands, result, pas
     x = array(256, 256, dtype=operands)
     (op,) = ops_of("dot_general", lambda x: lax.dot(x, x, preferred_element_type=result), x)
     assert mxu.speed(op, CHIP) == 1 / passes
+
+
+def test_only_long_work_meets_the_power_limit():
+    def slowdown(side):
+        arrays = array(side, side), array(side, side)
+        held, free = (plan(jnp.dot, *arrays, slice="v6e-1", power_share=x) for x in (0.8, 1))
+        return held.seconds / free.seconds
+
+    assert slowdown(4096) == 1
+    assert 1.15 < slowdown(16384) < slowdown(32768) == pytest.approx(1.25, rel=0.02)

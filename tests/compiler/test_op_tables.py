@@ -22,7 +22,7 @@ def cost_table(row):
         return instructions.COUNTS
     if row.kind is Kind.OPAQUE:
         return kernels.OPAQUE_RULES
-    if row.kind is Kind.PALLAS:  # Its cost is that of its body.
+    if row.kind in (Kind.PALLAS, Kind.EXCHANGE):  # `timing.steered` times these from their tables.
         return None
     if row.unit is Unit.NONE or (row.rule is None and row.kind in (Kind.KERNEL, Kind.START)):
         return None

@@ -50,7 +50,7 @@ STEPS = [
     lambda x, y, n: jnp.flip(x, n % x.ndim),
     lambda x, y, n: jnp.roll(x, 3, n % x.ndim),
     lambda x, y, n: x - x.mean(n % x.ndim, keepdims=True),
-    lambda x, y, n: 4 * jax.nn.softmax(x, n % x.ndim),
+    lambda x, y, n: 4 * jax.nn.softmax(x / (1 + jnp.abs(x).max()), n % x.ndim),
     lambda x, y, n: jnp.dot(square(x), square(y), precision="highest") / 8,
     lambda x, y, n: jnp.concatenate([square(x)[:, :64], jnp.sin(square(y))[:, 64:]], 1),
     lambda x, y, n: square(x).at[n % 128].set(square(y)[:, 0]),

@@ -6,9 +6,10 @@ import pytest
 from jax import lax
 
 from chip_worker.ir import text
-from compiling import GIB, MIB, after, array, mesh_of, names, plan, target_of
+from compiling import ASYNCHRONOUS_SUMS, GIB, MIB, after, array, mesh_of, names, plan, target_of
 from pod_controller.compiler.analysis.buffers import Buffers
 from pod_controller.compiler.analysis.memory import Memory
+from pod_controller.compiler.cost.target import Options
 from pod_controller.compiler.cost.transfers import HBM, Transfer
 from pod_controller.compiler.cost.work import Work
 from pod_controller.compiler.passes.fuse import fuse
@@ -70,10 +71,9 @@ def test_a_transfer_starts_just_early_enough():
 @pytest.mark.parametrize(("spare", "is_hidden"), [(64, True), (63, False), (-64, False)])
 def test_a_transfer_starts_early_only_if_its_result_fits(spare, is_hidden):
     """So a program that cannot fit at all gets its smallest plan."""
-    needed = (64 + 16 + 2 * 64) * MIB
-    block = after(
-        schedule, GATHER, target_of("v5e-4", link_gbps=500, hbm_gib=(needed + spare * MIB) / GIB)
-    )
+    usable = (64 + 16 + 2 * 64 + spare) * MIB + 1024
+    hbm_gib = usable / Options().scheduler_share / GIB
+    block = after(schedule, GATHER, target_of("v5e-4", link_gbps=500, hbm_gib=hbm_gib))
     assert (names(block)[2] == "all_gather") == is_hidden
     assert Memory(block).usage(block).peak.growth == (3 if is_hidden else 2) * 64 * MIB
 
@@ -176,7 +176,7 @@ def test_a_loop_gathers_ahead_and_sums_behind_if_it_has_the_room():
     def pipelined(**figures):
         step = jax.jit(jax.grad(loss), out_shardings=weights.sharding)
         x = array(32768, 4096, mesh=mesh, spec="a")
-        main = plan(step, weights, x, slice="v5e-4", **figures).main
+        main = plan(step, weights, x, slice="v5e-4", flags=ASYNCHRONOUS_SUMS, **figures).main
         return {op.body.ops[0].name for op in main.walk() if op.get("pipelined")}
 
     assert pipelined() == {"all_gather", "reduce_scatter"}

@@ -231,6 +231,15 @@ def test_jax_s_own_analyses_answer_from_the_report(pod):
     assert memory.peak_memory_in_bytes == program.peak_hbm_bytes
 
 
+def test_the_memory_analysis_has_what_is_offloaded(pod):
+    def round_trip(x):
+        kept = jax.device_put(jnp.sin(x), jax.memory.Space.Host)
+        return jax.device_put(kept, jax.memory.Space.Device) @ (x @ x)
+
+    memory = jax.jit(round_trip).lower(normal(256, 256)).compile().memory_analysis()
+    assert (memory.host_temp_size_in_bytes, memory.host_output_size_in_bytes) == (256 * 256 * 4, 0)
+
+
 def test_running_out_of_hbm_lists_the_largest_arrays(small_pod):
     resident = jax.jit(lambda: jnp.ones((2048, 4096)))()
     with pytest.raises(jax.errors.JaxRuntimeError) as error:

@@ -18,6 +18,7 @@ from flax.training import train_state
 
 import podsim
 import training
+from chip_worker.hardware import generations
 from helpers import ROOT, assert_close, buffers, eventually, normal
 from pod_proto import pod_pb2
 from podsim._sdk import submission
@@ -248,7 +249,7 @@ def test_a_corrupt_submission_is_refused(service, damage, complaint):
     task = training.counter()
     request = submission.Request(task.state, task.data)
     request.set_options("", "dp", None, steps=1, batch_size=8, checkpoint_every=1)
-    request.export(task.step)
+    request.export(task.step, generations()["v5e"])
     first, *rest = request.messages()
     damage(first, rest)
     client = service._client

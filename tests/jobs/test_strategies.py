@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import podsim
 import training
-from chip_worker.hardware import parse_slice
+from chip_worker.hardware import generations, parse_slice
 from helpers import assert_close, link_bytes, normal
 from models import weights
 from pod_controller.compiler import worker
@@ -54,7 +54,7 @@ def test_a_strategy_gives_the_losses_of_one_device(service, highest, model, stra
 def compiled(task, batch_size, chip=None, **mesh):
     request = submission.Request(task.state, task.data)
     request.set_options("", "auto", None, batch_size=batch_size)
-    request.export(task.step)
+    request.export(task.step, generations()["v5e"])
     axes = [{"name": name, "size": mesh.get(name, 1)} for name in strategies.AXES]
     first = next(request.messages())
     return worker.compile_program(

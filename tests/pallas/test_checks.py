@@ -182,7 +182,7 @@ def test_the_limit_can_be_set_up_to_the_chips_own(monkeypatch):
     assert needs(copy, 2048) == (32, [])
     assert needs(copy, 2048, limit=16 * MIB)[1] == ["vmem-overflow"]
     monkeypatch.setenv("LIBTPU_INIT_ARGS", f"--{flag}=32MiB")
-    with pytest.raises(PodError, match=r"must be a positive whole number of KiB.*'32MiB'"):
+    with pytest.raises(PodError, match=r"must be a whole number from 1.*'32MiB'"):
         needs(copy, 8)
 
 

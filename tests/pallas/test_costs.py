@@ -266,7 +266,7 @@ def test_a_transfer_hides_behind_a_kernel_that_depends_on_data():
     types = jnp.bfloat16, jnp.bfloat16, jnp.int32, jnp.bfloat16
     arrays = [array(*x, dtype=y, mesh=mesh, spec=rows) for x, y in zip(shapes, types, strict=True)]
     mapped = jax.shard_map(step, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
-    found = plan(mapped, *arrays, slice="v5e-4")
+    found = plan(mapped, *arrays, slice="v5e-4", flags=compiling.ASYNCHRONOUS_SUMS)
     assert found.total("exposed_seconds") < 0.1 * found.compiled.parts[0].collectives[0].seconds
     for part in found.compiled.parts:
         own = sum(each.seconds for each in part.kernels)

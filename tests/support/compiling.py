@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +30,12 @@ from podsim._jax.target import lowering_for
 from podsim._sdk import estimates
 
 MIB, GIB = 2**20, 2**30
+
+# Without these flags, the core waits for a sum.
+ASYNCHRONOUS_SUMS = {
+    f"xla_tpu_enable_async_collective_fusion_fuse_{op}": True
+    for op in ("all_reduce", "reduce_scatter")
+}
 
 
 def mesh_of(**sizes):
@@ -127,9 +135,12 @@ class Plan:
         return sum(op.name == name for op in self.main.walk())
 
 
-def request_of(function, *arguments, slice="v5e-1", **figures):
+def request_of(function, *arguments, slice="v5e-1", flags=None, **figures):
     slice_ = slice_with(slice, **figures)
-    with lowering_for(slice_.chip):
+    variables = (
+        {"LIBTPU_INIT_ARGS": " ".join(f"--{x}={y}" for x, y in flags.items())} if flags else {}
+    )
+    with lowering_for(slice_.chip), mock.patch.dict(os.environ, variables):
         module, mesh = estimates.lower(function, arguments)
     return estimates.request_for(module, slice_, range(math.prod(mesh.values())))
 

@@ -1,6 +1,7 @@
 """What each op that runs on a core costs: its compute, its HBM traffic, and so its time."""
 
 import dataclasses
+import itertools
 
 from chip_worker.hardware import Chip
 from chip_worker.ir import layouts
@@ -87,12 +88,23 @@ def _vector_cycles(op: Op, chip: Chip) -> float:
     return vector.cycles(op, chip)
 
 
+def _leading_casts(ops: list[Op]) -> int:
+    def is_cast(op: Op) -> bool:
+        return all(each.name in ("convert", "vector_loop") for each in op.walk())
+
+    return len(list(itertools.takewhile(is_cast, ops)))
+
+
 def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
-    """The DMA works beside the core. What is fused with a matmul comes before and after it."""
+    """The DMA works beside the core. What is fused with a matmul comes before and after it.
+
+    Only an operand's cast is beside it, since each register is cast on its way into the MXU.
+    """
     inner = [op]
     if kind(op) is Kind.KERNEL:
         inner = [each for each in op.body.ops if kind(each) not in (Kind.COPY, Kind.VIEW)]
-    on_vector = sum(_vector_cycles(each, chip) for each in inner) / (chip.clock_ghz * 1e9)
+    seconds = [_vector_cycles(each, chip) / (chip.clock_ghz * 1e9) for each in inner]
+    on_vector, casting = sum(seconds), sum(seconds[: _leading_casts(inner)])
     on_hbm = hbm_seconds(read, written, chip)
     flops, on_mxu, at_peak = 0, 0.0, 0.0
     if matmul := graph.matmul_of(op):
@@ -107,7 +119,7 @@ def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
     ]
     latency = 1e-6 * sum(microseconds for is_paid, microseconds in latencies if is_paid)
     # With double buffering, all of the shorter is hidden but for filling and draining the pipeline.
-    compute = on_mxu + on_vector
+    compute = on_mxu + on_vector - min(on_mxu, casting)
     steps = max(op.get("tiles", 1), (read + written) / (chip.dma_block_mib * 2**20))
     return Work(
         seconds=latency + max(compute, on_hbm) + min(compute, on_hbm) / steps,

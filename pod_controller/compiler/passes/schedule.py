@@ -163,7 +163,7 @@ class _ListScheduler:
         return min((op for op in window if self._can_place(op, window)), key=self._wait_for)
 
     def _urgent_transfer(self, window: list[Op]) -> Op | None:
-        """A transfer that would be late if it waited for one more kernel, or what leads up to it."""
+        """A transfer that would be late after one more kernel, or what leads up to it."""
         backlog = self._clock.backlog()
         cover = -next((self._work[op].seconds for op in window if op not in self._transfers), 0)
         seen: list[Op] = []

@@ -107,6 +107,8 @@ class _Finder:
         found = self._evaluator.those_known(*exact, wanted)
         missing = {at: value for at, value in wanted.items() if at not in found}
         assumed = self._evaluator.those_known(*balanced, missing)
+        if len(assumed) < len(missing):  # Then the histogram is not where the unknown comes in.
+            assumed = {}
         tables = {steered.KNOWN.format(at): np.stack(x) for at, x in found.items()}
         tables |= {steered.ASSUMED.format(at): np.stack(x) for at, x in assumed.items()}
         op = op.with_attributes(deciding=timer.deciding, **tables)
