@@ -45,12 +45,10 @@ OFFLINE = {
     "steps": 2,
 }
 
-# The runs of experts at a fixed capacity sent tokens to their experts. MaxText now does so only on
-# request, and otherwise gathers every expert's weights. No other row's program changes with this.
-AS_PUBLISHED = {"moe_dispatch_no_expert_sharding": True}
-
-OLD_FAMILY = "maxtext2023"  # It ran on older software, so it is in no fit and is reported apart.
-TARGETS = {"dense bf16": 0.06, "experts": 0.12, "quantised": 0.12, OLD_FAMILY: 0.12}
+# Rows whose ids start so are in no fit, and are reported apart. The first ran on older software.
+# The second sent tokens to their experts, where MaxText now gathers the weights of all experts.
+APART = {"maxtext": "maxtext2023", "moe": "moe-700b"}
+TARGETS = {"dense bf16": 0.06} | dict.fromkeys(["experts", "quantised", *APART.values()], 0.12)
 MOST_BIAS, MOST_MEMORY_ERROR = 0.05, 0.10
 MOST_SECONDS = {"llama3.1-70b": 15, "deepseek3-671b": 30}  # Of podsim's own, wall-clock.
 
@@ -88,7 +86,7 @@ def out_of_memory_rows(runs, sizes):
 
 def arguments_of(row):
     overrides = dict(item.split("=", 1) for item in row["overrides"].split())
-    settings = {"model_name": row["model_name"]} | OFFLINE | AS_PUBLISHED | overrides
+    settings = {"model_name": row["model_name"]} | OFFLINE | overrides
     return [f"{key}={value}" for key, value in settings.items()]
 
 
@@ -168,9 +166,13 @@ def fit(rows):
     return float(shares[np.abs(errors).sum(0).argmin()])
 
 
+def apart(row):
+    return APART.get(row["id"].split("-")[0])
+
+
 def fitted_rows(rows, generation):
     alike = [row for row in rows if row["generation"] == generation and "unlimited" in row]
-    return [row for row in alike if row["family"] != OLD_FAMILY]
+    return [row for row in alike if not apart(row)]
 
 
 def leave_families_out(rows):
@@ -184,8 +186,8 @@ def error_of(row, column="left_out"):
 
 
 def kind_of(row):
-    if row["family"] == OLD_FAMILY:
-        return OLD_FAMILY
+    if apart(row):
+        return apart(row)
     return "quantised" if row["quantization"] else "experts" if row["moe"] == "1" else "dense bf16"
 
 
@@ -209,8 +211,8 @@ def judged(figure, most, form=".0%"):
 def print_times(rows):
     print("\nA row's error is from a fit that left its family out.")
     print_groups("kind", rows, kind_of, lambda name, size, _: judged(size, TARGETS[name]))
-    print_groups("family", rows, lambda row: row["family"])
-    recent = [row for row in rows if row["family"] != OLD_FAMILY]
+    print_groups("family", rows, lambda row: apart(row) or row["family"])
+    recent = [row for row in rows if not apart(row)]
     by_generation = "generation", recent, lambda row: row["generation"]
     print_groups(*by_generation, lambda name, _, bias: f"a bias of {judged(bias, MOST_BIAS)}")
     print()

@@ -42,7 +42,7 @@ def add_at(table, at):
 
 @pytest.mark.parametrize(
     ("name", "function", "width", "steps"),
-    [("gather", read, (), 2), ("gather", read, (128,), 1), ("scatter", add_at, (128,), 2)],
+    [("gather", read, (), 2), ("gather", read, (128,), 1), ("gather", read, (512,), 4), ("scatter", add_at, (128,), 2)],
 )
 def test_indices_are_taken_one_at_a_time(name, function, width, steps):
     (op,) = ops_of(name, function, array(512, *width, dtype=F32), array(8, 500, dtype=S32))
@@ -59,8 +59,8 @@ def test_two_cores_share_a_gather_but_not_a_scatter():
         assert vector.cycles(op, megacore) == share * vector.cycles(op, CHIP)
 
 
-def test_a_gather_of_long_rows_goes_nearly_as_fast_as_a_copy():
-    gather = plan(read, array(32768, 8192), array(8192, dtype=S32))
+def test_a_gather_of_whole_tiles_goes_nearly_as_fast_as_a_copy():
+    gather = plan(read, array(32768, 16, 512), array(8192, dtype=S32))
     assert gather.seconds < 1.1 * plan(jnp.negative, array(8192, 8192)).seconds
 
 

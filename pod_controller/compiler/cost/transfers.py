@@ -13,8 +13,6 @@ from pod_controller.compiler.cost.work import Work
 
 HBM, SPARSE_CORES = "HBM DMA", "SparseCores"
 
-_SPARSE_CORE_ROW_BYTES = 512
-
 
 @dataclasses.dataclass(frozen=True)
 class Transfer:
@@ -51,7 +49,7 @@ def cost_of(op: Op, target: Target) -> Transfer:
 def _gather(op: Op, chip: Chip) -> Transfer:
     """A device's SparseCores share the indices, and take a long row piece by piece."""
     size, indices = op.result.padded_bytes, vector.serial_indices(op)
-    pieces = indices * -(-op.result.packed_bytes // indices // _SPARSE_CORE_ROW_BYTES)
+    pieces = indices * -(-op.result.packed_bytes // indices // vector.ROW_BYTES)
     cores = max(chip.sparse_cores / chip.devices, 1)
     seconds = pieces * chip.sparse_core_row_nanoseconds * 1e-9 / cores
     seconds = chip.collective_microseconds * 1e-6 + max(seconds, work.hbm_seconds(size, size, chip))

@@ -27,6 +27,8 @@ REGISTER_BYTES = 4 * layouts.SUBLANES * layouts.LANES
 # to transpose them, and a whole register at once for anything else.
 CROSS_LANE_UNITS = 2
 
+ROW_BYTES = 4 * layouts.LANES  # One sublane of a register.
+
 
 def transposing_cycles(result: Value) -> float:
     """Of one core. Narrow types stay packed."""
@@ -174,11 +176,14 @@ def _indexed(op: Op, chip: Chip) -> float:
 def _addressing_cycles(op: Op, chip: Chip) -> float:
     """The scalar unit makes an address of each index, and waits for the access.
 
-    A whole row takes one such step. It takes a second to pick lanes out of a row, or to write one
-    back. A device's cores share a gather, but not a scatter, whose indices may collide.
+    Whole tiles take one such step, and so does each register's width of a row, since a long row
+    lies in many tiles. It takes a second to pick lanes out of a row, or to write one back. A
+    device's cores share a gather, but not a scatter, whose indices may collide.
     """
-    is_gather = op.name == "gather"
-    steps = 1 if is_gather and math.prod(_window_of(op)[1]) >= layouts.LANES else 2
+    is_gather, (moved, window) = op.name == "gather", _window_of(op)
+    steps = 1 if is_gather and math.prod(window) >= layouts.LANES else 2
+    if len(op.operands[0].shape) > 1 and window[-1:] == (math.prod(window),):
+        steps *= -(-window[-1] * moved.dtype.itemsize // ROW_BYTES)
     indices = serial_indices(op) / (chip.cores_per_device if is_gather else 1)
     return indices * steps * chip.index_nanoseconds * chip.clock_ghz
 

@@ -21,7 +21,7 @@ def make_stacks_early(main: Block, target: Target) -> Block:
     if len(loops) < 2:
         return main
     memory, producer = Memory(main), graph.producers(main.ops)
-    levels, room = memory.usage(main).levels, memory.room(target.usable_hbm_bytes)
+    levels, room = memory.usage(main).levels, memory.room(target.scheduler_hbm_bytes)
     least = thresholds.large_bytes(target.network.slice) // 8
     ops = [[op] for op in main.ops]
     for before, at in itertools.pairwise(loops):

@@ -48,7 +48,8 @@ def find_tables(main: Block, target: Target) -> Block:
         return main
     taken = [number for op in main.walk() for number in op.get("parts", ())]
     finder = _Finder(target, itertools.count(1 + max(taken, default=0)))
-    return finder.block(main, inlining.inline(main), {})
+    with np.errstate(all="ignore"):  # Dividing by zero gives a value on a TPU.
+        return finder.block(main, inlining.inline(main), {})
 
 
 def _holds_steered(op: Op) -> bool:

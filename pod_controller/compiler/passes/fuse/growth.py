@@ -20,6 +20,9 @@ from pod_controller.compiler.passes.fuse.groups import (
 )
 
 _SAMPLE_RATIO = 1024
+# Such an array is not stored beside one that it can be made of, as f32 logits would be beside bf16
+# ones. Published runs fit only so.
+_HUGE_BYTES = 4 << 30
 
 
 def grow(block: Block, chip: Chip) -> Groups:
@@ -118,6 +121,9 @@ class _Growth:
             return False
         (group, read), *others = readers.items()
         if not others and not group.matmul:
+            return True
+        size, has_matmul = op.result.packed_bytes, any(group.matmul for group in readers)
+        if size >= _HUGE_BYTES and self._recipe(op).bytes < 1.01 * size and not has_matmul:
             return True
         return self._seconds_inside(op, readers) < self._seconds_stored(op, readers)
 
