@@ -22,7 +22,7 @@ def predict(row):
         for weight, request in work.programs
     ]
     seconds = work.host_seconds + sum(weight * program.seconds for weight, program in programs)
-    if "layers" in row:
+    if "layers" in row or "phase" in row:
         return {"predicted": seconds, "fits": programs[0][1].fits}
     if "kernel" in row:
         return {"predicted": 1e6 * seconds, "fits": programs[0][1].fits}
@@ -35,13 +35,13 @@ def print_errors(rows):
         if (measured := workloads.measured(row)) and row["predicted"] is not None:
             error = abs(row["predicted"] / measured - 1)
             errors[workloads.set_of(row)].append(error)
-            if "layers" in row:
-                errors["training", "all"].append(error)
+            if "layers" in row or "phase" in row:
+                errors[workloads.set_of(row)[0], "all"].append(error)
     print(f"{'kind':11}{'set':28}{'rows':>5}{'mean error':>12}{'worst':>8}")
     for (kind, name), each in errors.items():
         print(f"{kind:11}{name:28}{len(each):5}{statistics.mean(each):12.1%}{max(each):8.1%}")
     if verdicts := [row["fits"] for row in rows if "fits" in row]:
-        print(f"{sum(verdicts)} of {len(verdicts)} training steps and kernels fit.")
+        print(f"{sum(verdicts)} of {len(verdicts)} steps and kernels fit.")
     if missing := sum(row["predicted"] is None for row in rows):
         print(f"{missing} of {len(rows)} rows need something that podsim lacks.")
 

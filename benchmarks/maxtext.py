@@ -49,7 +49,7 @@ OFFLINE = {
 # The second sent tokens to their experts, where MaxText now gathers the weights of all experts.
 APART = {"maxtext": "maxtext2023", "moe": "moe-700b"}
 TARGETS = {"dense bf16": 0.06} | dict.fromkeys(["experts", "quantised", *APART.values()], 0.12)
-MOST_BIAS, MOST_MEMORY_ERROR = 0.05, 0.10
+MOST_BIAS, MOST_MEMORY_ERROR, LEAST_FREE = 0.05, 0.10, 0.03
 MOST_SECONDS = {"llama3.1-70b": 15, "deepseek3-671b": 30}  # Of podsim's own, wall-clock.
 
 
@@ -230,10 +230,10 @@ def print_memory(rows, sizes):
         if row := by_id.get(size["run"] or size["id"]):
             ours, theirs = row["peak_hbm_bytes"], int(size["bytes"])
             free = 1 - ours / row["hbm_limit_bytes"]
-            print(
-                f"{size['id']:40}{ours / 2**30:6.1f} GiB for {theirs / 2**30:5.1f}, {free:5.1%} "
-                f"free, {ours / theirs - 1:+6.1%}, {judged(ours / theirs - 1, MOST_MEMORY_ERROR)}"
-            )
+            verdict = f"{ours / theirs - 1:+6.1%}, {judged(ours / theirs - 1, MOST_MEMORY_ERROR)}"
+            if size["kind"] == "oom":
+                verdict = f"{max(free, 0):.1%} free, {judged(max(free, 0), LEAST_FREE)}"
+            print(f"{size['id']:40}{ours / 2**30:6.1f} GiB for {theirs / 2**30:5.1f}, {verdict}")
 
 
 def print_row(row):

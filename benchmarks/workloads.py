@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import itertools
 import math
+import re
 from pathlib import Path
 
 import jax
@@ -17,10 +18,11 @@ from operations import OPERATIONS
 from chip_worker.hardware import Slice, generations, parse_slice
 from pod_controller.compiler.frontend import meshes
 from pod_proto.compiler_pb2 import CompileRequest
+from podsim import PodsimError
 from podsim._jax import target
-from podsim._plan import transformer
+from podsim._plan import serving, training
 from podsim._sdk import estimates
-from podsim.models import Config
+from podsim.models import Config, load_config
 
 # The runs of MaxText, and the memory that they took, are for `maxtext.py`.
 TABLES = [
@@ -65,6 +67,7 @@ def read_rows(path):
 def measured(row):
     """In the row's own unit, or None."""
     text = row.get("time_us") or row.get("measured_us") or row.get("step_s")
+    text = text or row.get("seconds")
     return float(text) if text else None
 
 
@@ -72,6 +75,8 @@ def set_of(row):
     """The kind of a row, and the name of the measurements that it was published with."""
     if "kernel" in row:
         return "kernel", f"{row['kernel'].removeprefix('tokamax_')} {row['generation']}"
+    if "phase" in row:
+        return "serving", f"{row['model']} {row['phase']}"
     kinds = {"layers": "training", "group_size": "collective"}
     kinds |= {column: column for column in ("program", "operation")}
     kind = next((kind for column, kind in kinds.items() if column in row), "memory")
@@ -89,22 +94,47 @@ def workload(row):
     if "operation" in row:
         return operation(row)
     if "layers" in row:
-        return training(row)
+        return training_step(row)
+    if "phase" in row:
+        return serving_step(row)
     if "mode" in row:
         return matmul(row)
     return collective(row) if "group_size" in row else memory(row)
 
 
-def training(row):
+def training_step(row):
     columns = "layers d_model d_ff gated_mlp q_heads kv_heads head_dim vocab tied_embed"
     config = Config(*(int(row[name]) for name in columns.split()))
     slice_ = parse_slice(f"{row['gen']}:{row['topology']}", int(row["slices"]))
     mesh = {name: int(size) for name, size in (each.split("=") for each in row["mesh"].split())}
     if "dcn_fsdp" in mesh:  # The leading axis spans whatever slices are left.
         mesh["fsdp"] = mesh.get("fsdp", 1) * mesh.pop("dcn_fsdp")
-    work = transformer.Workload(config, int(row["global_batch"]), int(row["seq_len"]))
-    kept = {name: row[name].split() for name in ("save", "offload")}
-    return Workload(slice_, [(1, work.request(slice_, mesh, remat=row["remat"], **kept))])
+    options = {name: row[name].split() for name in ("save", "offload")} | {"remat": row["remat"]}
+    if row.get("set") == "maxtext_2023":  # These set no limit on VMEM.
+        config = dataclasses.replace(config, parallel=True, shared_norm=True)
+        options["vmem_mib"] = None
+    work = training.Training(config, int(row["global_batch"]), int(row["seq_len"]))
+    return Workload(slice_, [(1, work.request(slice_, mesh, **options))])
+
+
+def serving_step(row):
+    """How full a cache was is not on record. It is half full on average, while it is filled."""
+    try:
+        config = load_config(row["model"])
+    except PodsimError as error:
+        raise NotModelledError("the model") from error
+    if not row["length"]:
+        raise NotModelledError("the prompt's length")
+    slice_, length = parse_slice(row["slice"]), int(row["length"])
+    mesh = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", row["sharding"])}
+    weights, cache = (row[name].split()[0] for name in ("weight_dtype", "kv_dtype"))
+    precision = "int8" if "int8 matmuls" in row.get("note", "") else "bf16"
+    model = serving.Model(config, weights, cache, precision)
+    length = -(-length // 2) if row["phase"] == "decode" else length
+    mesh = mesh or serving.meshes_of(config, slice_)[0]
+    return Workload(
+        slice_, [(1, model.request(slice_, mesh, row["phase"], int(row["batch"]), length))]
+    )
 
 
 def dtype_of(row):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from podsim._errors import PodsimError
-    from podsim._plan.plans import plan
+    from podsim._plan.step import plan
     from podsim._report import Report
     from podsim._sdk.estimates import estimate
     from podsim._sdk.job import Job
@@ -21,7 +21,7 @@ _MODULES = {
     "connect": "_sdk.pod",
     "estimate": "_sdk.estimates",
     "launch": "_sdk.pod",
-    "plan": "_plan.plans",
+    "plan": "_plan.step",
 }
 
 

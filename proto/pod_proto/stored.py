@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 Record = TypeVar("Record")
 
+_MOST = 1e40
+
 
 def read(kind: type[Record], stored: Mapping[str, Any]) -> Record:
     values = {}
@@ -22,6 +24,25 @@ def read(kind: type[Record], stored: Mapping[str, Any]) -> Record:
         elif not has_default:
             values[name] = _empty(hint)
     return kind(**values)
+
+
+def check(hint: Any, value: Any, path: str = "it") -> None:
+    """Raises ValueError unless what a user gave has the types that `read` takes for granted."""
+    if isinstance(hint, types.UnionType):
+        return None if value is None else check(typing.get_args(hint)[0], value, path)
+    is_record = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+    wanted = dict if is_record else typing.get_origin(hint) or hint
+    if wanted in (int, float):
+        if not (isinstance(value, int | float) and 0 <= value < _MOST):
+            raise ValueError(f"{path} is not a number from 0 to {_MOST:g}")
+    elif not isinstance(value, wanted):
+        raise ValueError(f"{path} is not a {wanted.__name__}")
+    for name, (inner, _) in _fields(hint).items() if is_record else ():
+        if name in value:
+            check(inner, value[name], name if path == "it" else f"{path}.{name}")
+    for at, each in enumerate(value if wanted is list else ()):
+        check(typing.get_args(hint)[0], each, f"{path}[{at}]")
+    return None
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import pytest
 import podsim
 from chip_worker.hardware import MOST_CHIPS, parse_slice
 from podsim import _cli, models
-from podsim._plan import plans
+from podsim._plan import search
 
 GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257}
 
@@ -33,7 +33,7 @@ def command(monkeypatch, capsys):
     [
         ("--batch 10000000000", "up to 2,000,000, not 10000000000. It counts one step's sequences"),
         (f"--batch {10**400}", "batch must be"),
-        ("--seq-len 10000000000", "sequence length must be a positive whole number up to 16,7"),
+        ("--seq-len 10000000000", "sequence length must be a positive whole number up to 1,048"),
         ("--model llama3-405b --batch 1000000 --seq-len 1000000", "1,000,000,000,000 tokens, and"),
         ("--num-slices 1000000", "number of slices is 1000000"),
         ("--slice v5p-200x200x200", "8,000,000 chips"),
@@ -100,7 +100,7 @@ def test_the_limits_hold_from_python_too():
     with pytest.raises(podsim.PodsimError, match="batch must be"):
         models.Trainer(gpt2, {}, abstract=True).shapes(10**10, 8)
     with pytest.raises(podsim.PodsimError, match="limit for this model and mesh is 29,"):
-        models.Trainer(gpt2, {}, abstract=True).shapes(2**16, 2**24)
+        models.Trainer(gpt2, {}, abstract=True).shapes(2**20, 2**20)
     with pytest.raises(podsim.PodsimError, match=r"10,000,000,000 examples.* to 100,000,000"):
         podsim.plan(None, 0.0, jax.ShapeDtypeStruct((10**10, 8), "f4"), slices=["v5e-4"])
 
@@ -115,13 +115,13 @@ def test_the_largest_batch_is_found_in_few_trials(least, most, named):
         tried.append(batch)
         return least <= batch <= most
 
-    error = plans.nothing_fits([parse_slice("v5e-16")], [], 10**15, fits)
+    error = search.nothing_fits([parse_slice("v5e-16")], [], 10**15, fits)
     assert f"fits v5e-16 is {named}." in str(error)
     assert len(tried) < 55
 
 
 def test_lists_of_slices_stop_at_the_limit(command):
-    largest = list(plans.doublings("v5p", 64))[-1]
+    largest = list(search.doublings("v5p", 64))[-1]
     assert MOST_CHIPS / 2 < largest.chips <= MOST_CHIPS
     status, output, _ = command("slices v5p --num-slices 64 --json")
     assert (status, json.loads(output)[-1]["chips"]) == (0, MOST_CHIPS)

@@ -42,7 +42,12 @@ def add_at(table, at):
 
 @pytest.mark.parametrize(
     ("name", "function", "width", "steps"),
-    [("gather", read, (), 2), ("gather", read, (128,), 1), ("gather", read, (512,), 4), ("scatter", add_at, (128,), 2)],
+    [
+        ("gather", read, (), 2),
+        ("gather", read, (128,), 1),
+        ("gather", read, (512,), 4),
+        ("scatter", add_at, (128,), 2),
+    ],
 )
 def test_indices_are_taken_one_at_a_time(name, function, width, steps):
     (op,) = ops_of(name, function, array(512, *width, dtype=F32), array(8, 500, dtype=S32))

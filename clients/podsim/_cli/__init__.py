@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from chip_worker.hardware import HardwareError
-from podsim._cli import faults, jobs, planning, pods, scripts, slices, top
+from podsim._cli import diff, faults, jobs, planning, pods, scripts, slices, top
 from podsim._connection.controller import say
 from podsim._errors import PodsimError
 
@@ -43,6 +43,7 @@ def _podsim(
 app.command(context_settings=_OPTIONS_FIRST)(scripts.run)
 app.command(context_settings=_OPTIONS_FIRST)(scripts.estimate)
 app.command()(planning.plan)
+app.command()(diff.diff)
 app.command("slices")(slices.list_slices)
 app.command()(pods.up)
 app.command()(pods.status)

@@ -1,5 +1,6 @@
 """What several commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 import podsim
+from podsim._errors import PodsimError
+
+DOES_NOT_FIT = 3  # A status. It is also for what is past a limit that the user set.
 
 SLICE = typer.Option("--slice", metavar="SLICE", help="As v5e-8, v5p:2x2x4 or v5e-8+wrap.")
 SliceName = Annotated[str, SLICE]
@@ -62,3 +66,19 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
     console = Console()
     console.size = (console.width if console.is_terminal else 1000, console.height)
     console.print(table)
+
+
+def require_writable(file: Path, *suffixes: str) -> None:
+    """So that a mistake shows now, and not after a long run."""
+    if file.suffix.lower() not in suffixes:
+        endings = " or ".join(suffixes)
+        raise PodsimError(f"A report's name must end in {endings}, unlike {str(file)!r}.")
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise PodsimError(f"Cannot write the report to {file}. Does its folder exist?")
+
+
+def write_report(file: Path, text: str) -> None:
+    try:
+        file.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise PodsimError(f"Cannot write the report to {file}: {error.strerror}.") from None

@@ -1,10 +1,10 @@
-"""`podsim plan`, and `podsim estimate --model`."""
+"""`podsim plan`."""
 
 import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,64 +12,134 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from chip_worker.hardware import Slice, brief, format_bytes, format_time, parse_slice
-from podsim._cli import options
-from podsim._cli.options import SLICE, AsJson, ChipFile, NumSlices
+from chip_worker.hardware import brief, format_bytes, format_time, parse_slice
+from podsim._cli import models, options
+from podsim._cli.options import DOES_NOT_FIT, SLICE, AsJson, ChipFile, NumSlices
 from podsim._connection.controller import say
 from podsim._errors import PodsimError
-from podsim._report import Report
+from podsim._render import frontier
 
 if TYPE_CHECKING:
     from podsim._plan.plans import Plan
 
-DOES_NOT_FIT = 3
-
-MODEL = typer.Option("--model", metavar="MODEL", help="As llama3-70b, or a config.json.")
-BATCH = typer.Option("--batch", metavar="N", min=1, help="Sequences in a step, on all devices.")
-LENGTH = typer.Option("--seq-len", metavar="N", min=1, help="Tokens in a sequence.")
-
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _MOST_TOKENS = 1e21
 
+Row = dict[str, Any]
 
-def estimate_model(
-    slice_: Slice, model: str, batch: int, length: int, mesh: str | None, **policy: Any
-) -> tuple[Report, bytes]:
-    """The report and the trace."""
-    # These import JAX, which the other commands have no need of.
-    from podsim._plan import transformer
-    from podsim._sdk import estimates
+# A column's heading, its field, and how that is shown. One is left out if no row has the field.
+_COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
+    ("slice", "slice", str),
+    ("mesh", "mesh", lambda mesh: ",".join(f"{x}={y}" for x, y in mesh.items()) or "data=1"),
+    ("remat", "options", str),
+    ("batch", "batch", "{:,}".format),
+    ("first token", "ttft_seconds", format_time),
+    ("each token", "tpot_seconds", format_time),
+    ("step", "seconds", format_time),
+    ("tokens/s", "tokens_per_second", "{:,.0f}".format),
+    ("MXU", "mxu_utilization", "{:.0%}".format),
+    ("HBM free", "hbm_headroom_bytes", format_bytes),
+    ("limit", "limit", str),
+    ("$/step", "dollars_per_step", "{:.3g}".format),
+    ("$/M tokens", "dollars_per_million_tokens", "{:.3g}".format),
+    ("by cost", "cost_rank", str),
+    ("days", "days", "{:,.1f}".format),
+    ("$", "dollars", "{:,.0f}".format),
+]
+
+
+def _for_serving(metavar: str, text: str, *names: str, **bounds: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=f"With --serve: {text}", **bounds)
+
+
+def plan(
+    model: Annotated[str, models.MODEL],
+    batch: Annotated[int | None, models.BATCH] = None,
+    length: Annotated[int | None, models.LENGTH] = None,
+    slice_names: Annotated[list[str] | None, SLICE] = None,
+    num_slices: NumSlices = 1,
+    chip: ChipFile = None,
+    precision: Annotated[
+        list[str] | None,
+        typer.Option(metavar="bf16|fp8|int8", help="Of the matmuls. Repeatable for training."),
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="Add the days and dollars for so many, as 15T.")
+    ] = None,
+    serve: Annotated[bool, typer.Option("--serve", help="Plan serving, and not training.")] = False,
+    prompt_len: Annotated[int | None, _for_serving("N", "a prompt's tokens.", min=1)] = None,
+    output_len: Annotated[int | None, _for_serving("N", "an answer's tokens.", min=1)] = None,
+    max_ttft: Annotated[float | None, _for_serving("SECONDS", "to the first token.")] = None,
+    max_tpot: Annotated[float | None, _for_serving("SECONDS", "for each later one.")] = None,
+    weights: models.Weights = None,
+    kv_cache: models.KvCache = None,
+    report: Annotated[Path | None, _for_serving("FILE.html", "plot cost against latency.")] = None,
+    price: Annotated[
+        list[str] | None, typer.Option(metavar="GEN=USD", help="For a chip-hour, as v5p=2.9.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank slices and meshes for training or serving a model. Exits with 3 if nothing fits."""
+    from podsim._plan import maxtext, plans, search, serving, training
     from podsim.models import load_config
 
-    work = transformer.Workload(load_config(model), batch, length)
-    if mesh is None:
-        sizes = transformer.default_mesh(work.config, slice_)
-    else:
-        sizes = _pairs(mesh, int, "fsdp=64")
-    if mesh and math.prod(sizes.values()) * slice_.num_slices == slice_.devices:
-        sizes = {"dcn_data": slice_.num_slices, **sizes}
-    if math.prod(sizes.values()) != slice_.devices or min(sizes.values()) < 1:
-        example = f"fsdp={slice_.devices // slice_.num_slices}"
-        raise PodsimError(
-            f"The sizes of the mesh {brief(mesh)} must be positive, and multiply to the "
-            f"{slice_.devices} devices of {slice_.name}, as in {example}."
+    total, precisions = (
+        _count(tokens) if tokens else None,
+        tuple(dict.fromkeys(precision or ["bf16"])),
+    )
+    prices = plans.prices_with(models.pairs(",".join(price), float, "v5p=2.9") if price else None)
+    config = load_config(model)
+    work: Any
+    if serve and prompt_len and output_len:
+        models.refuse("training", batch=batch, seq_len=length, tokens=tokens)
+        if len(precisions) > 1:
+            raise PodsimError("--serve takes one --precision.")
+        if report:
+            options.require_writable(report, ".html")
+        served = models.served(config, weights, kv_cache, precisions[0])
+        limits = _seconds("--max-ttft", max_ttft), _seconds("--max-tpot", max_tpot)
+        work = serving.Serving(served, prompt_len, output_len, *limits, has_curves=bool(report))
+    elif batch and length and not serve:
+        models.refuse("--serve", prompt_len=prompt_len, output_len=output_len, report=report)
+        models.refuse(
+            "--serve", max_ttft=max_ttft, max_tpot=max_tpot, weights=weights, kv_cache=kv_cache
         )
-    request = work.request(slice_, sizes, **policy)
-    return estimates.client().estimate_with_trace(request)
-
-
-def _pairs(text: str, kind: type, example: str) -> dict[str, Any]:
+        work = training.Training(config, batch, length, precisions)
+    else:
+        raise PodsimError(
+            "Give --batch and --seq-len, or --serve with --prompt-len and --output-len."
+        )
+    slices = list(dict.fromkeys(parse_slice(name, num_slices, chip) for name in slice_names or ()))
+    for note in models.left_out(config):
+        say(f"note: {note}")
     try:
-        words = re.split(r"[,\s]+", text.strip())
-        pairs = [(name, kind(value)) for name, value in (word.split("=") for word in words)]
-    except ValueError:
-        message = f"Expected names and numbers, as in {example}, not {brief(text)}."
-        raise PodsimError(message) from None
-    found = dict(pairs)
-    for name, value in pairs:
-        if found[name] is not value and found[name] != value:
-            raise PodsimError(f"{brief(text)} has two numbers for {name}. Give one.")
-    return found
+        found = search.search(
+            work, slices, lambda name: search.doublings(name, num_slices, chip), prices, _progress
+        )
+    except search.NothingFits as error:
+        say(str(error))
+        if as_json:
+            print("[]")
+        raise typer.Exit(DOES_NOT_FIT) from None
+    rows = list(map(_fields, found))
+    if report:
+        options.write_report(report, frontier.render(model, rows, list(map(_fields, work.points))))
+    for row, each in zip(rows, () if serve else found, strict=False):
+        row |= _totals(each, found, total and total / (work.batch * work.length))
+        row["maxtext"] = maxtext.command(work, each, parse_slice(each.slice, num_slices, chip))
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    _print_rows(rows)
+    print(f"Times are modelled. Prices are on-demand ones of {plans.PRICE_DATE}, or --price.")
+    if not all(search.has_room(each.report) for each in found):
+        print(f"Rows with under {search.LEAST_FREE:.0%} of their HBM free come last.")
+    if not serve:
+        print(f"The first row in MaxText:\n  {rows[0]['maxtext']}")
+
+
+def _progress(trials: list[Any]) -> Iterable[Any]:
+    return track(trials, "podsim: compiling", console=Console(stderr=True))
 
 
 def _count(text: str) -> float:
@@ -82,79 +152,31 @@ def _count(text: str) -> float:
     )
 
 
-def plan(
-    model: Annotated[str, MODEL],
-    batch: Annotated[int, BATCH],
-    length: Annotated[int, LENGTH],
-    slice_names: Annotated[list[str] | None, SLICE] = None,
-    num_slices: NumSlices = 1,
-    chip: ChipFile = None,
-    tokens: Annotated[
-        str | None, typer.Option(metavar="N", help="Add the days and dollars for so many, as 15T.")
-    ] = None,
-    price: Annotated[
-        list[str] | None, typer.Option(metavar="GEN=USD", help="For a chip-hour, as v5p=2.9.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Rank slices, meshes and remat policies for a transformer. Exits with 3 if nothing fits."""
-    from podsim._plan import plans, transformer
-    from podsim.models import load_config
-
-    total = _count(tokens) if tokens else None
-    prices = plans.prices_with(_pairs(",".join(price), float, "v5p=2.9") if price else None)
-    work = transformer.Workload(load_config(model), batch, length)
-    slices = list(dict.fromkeys(parse_slice(name, num_slices, chip) for name in slice_names or ()))
-
-    def family(generation: str, file: Path | None = chip) -> Iterator[Slice]:
-        return plans.doublings(generation, num_slices, file)
-
-    def progress(trials: list[Any]) -> Iterator[Any]:
-        return iter(track(trials, "podsim: compiling", console=Console(stderr=True)))
-
-    try:
-        found = transformer.search(work, slices, family, prices, progress)
-    except plans.NothingFits as error:
-        say(str(error))
-        if as_json:
-            print("[]")
-        raise typer.Exit(DOES_NOT_FIT) from None
-    rows = [_row(each, found, total and total / (batch * length)) for each in found]
-    if as_json:
-        print(json.dumps(rows, indent=2))
-        return
-    headings = ["slice", "mesh", "remat", "step", "tokens/s", "MXU", "HBM free", "limit", "$/step"]
-    headings += ["by cost", "days", "$"] if total else ["by cost"]
-    options.print_table(headings, list(map(_cells, rows)))
-    print(f"Times are modelled. Prices are on-demand ones of {plans.PRICE_DATE}, or --price.")
+def _seconds(option: str, limit: float | None) -> float:
+    if limit is not None and not limit > 0:
+        raise PodsimError(f"{option} takes a positive number of seconds, as 0.05, not {limit}.")
+    return limit or math.inf
 
 
-def _row(plan: "Plan", plans: "list[Plan]", steps: float | None) -> dict[str, Any]:
-    row = {x.name: getattr(plan, x.name) for x in dataclasses.fields(plan) if x.name != "report"}
+def _fields(plan: Any) -> Row:
+    return {x.name: getattr(plan, x.name) for x in dataclasses.fields(plan) if x.name != "report"}
+
+
+def _totals(plan: "Plan", plans: "list[Plan]", steps: float | None) -> Row:
     cost = plan.dollars_per_step
-    row["cost_rank"] = cost and 1 + sum((x.dollars_per_step or math.inf) < cost for x in plans)
+    row: Row = {
+        "cost_rank": cost and 1 + sum((x.dollars_per_step or math.inf) < cost for x in plans)
+    }
     if steps:
         row |= {"days": steps * plan.seconds / 86400, "dollars": cost and steps * cost}
     return row
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    def maybe(name: str, pattern: str) -> str:
-        return "-" if row[name] is None else format(row[name], pattern)
-
-    kept = [f"--{name} {','.join(row[name])}" for name in ("save", "offload") if row[name]]
-    cells = [
-        row["slice"],
-        ",".join(f"{name}={size}" for name, size in row["mesh"].items()) or "data=1",
-        " ".join([row["remat"], *kept]),
-        format_time(row["seconds"]),
-        f"{row['tokens_per_second']:,.0f}",
-        f"{row['mxu_utilization']:.0%}",
-        format_bytes(row["hbm_headroom_bytes"]),
-        row["limit"],
-        maybe("dollars_per_step", ".3g"),
-        maybe("cost_rank", "d"),
-    ]
-    if "days" in row:
-        cells += [maybe("days", ",.1f"), maybe("dollars", ",.0f")]
-    return cells
+def _print_rows(rows: list[Row]) -> None:
+    for row in (row for row in rows if "remat" in row):
+        words = [f"--{name} {','.join(row[name])}" for name in ("save", "offload") if row[name]]
+        words += [f"--precision {row['precision']}"] if row["precision"] != "bf16" else []
+        row["options"] = " ".join([row["remat"], *words])
+    columns = [column for column in _COLUMNS if column[1] in rows[0]]
+    cells = [["-" if row[x] is None else show(row[x]) for _, x, show in columns] for row in rows]
+    options.print_table([heading for heading, _, _ in columns], cells)

@@ -4,14 +4,14 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from chip_worker.hardware import parse_slice
 from pod_proto.report import OVERFLOWS
 from pod_proto.settings import Settings
-from podsim._cli import planning, script_process
+from podsim._cli import models, options, script_process
 from podsim._cli.options import (
     SLICE,
     ChipFile,
@@ -95,32 +95,34 @@ def estimate(
     max_steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop after N training steps.")
     ] = None,
-    model: Annotated[str | None, planning.MODEL] = None,
-    batch: Annotated[int | None, planning.BATCH] = None,
-    length: Annotated[int | None, planning.LENGTH] = None,
+    model: Annotated[str | None, models.MODEL] = None,
+    batch: Annotated[int | None, models.BATCH] = None,
+    length: Annotated[int | None, models.LENGTH] = None,
     mesh: Annotated[
         str | None, typer.Option(metavar="AXES", help="The model's, as fsdp=64,tensor=4.")
     ] = None,
     remat: Annotated[str, typer.Option(metavar="full|minimal", help="The model's.")] = "full",
     save: Annotated[str, typer.Option(metavar="NAMES", help="Tensors to keep, as q,k,v.")] = "",
     offload: Annotated[str, typer.Option(metavar="NAMES", help="To keep on the host.")] = "",
+    phase: Annotated[
+        Literal["train", "prefill", "decode"], typer.Option(help="The model's.")
+    ] = "train",
+    precision: Annotated[
+        Literal["bf16", "fp8", "int8"], typer.Option(help="Of its matmuls.")
+    ] = "bf16",
+    weights: models.Weights = None,
+    kv_cache: models.KvCache = None,
 ) -> None:
     """Say what a JAX script or a transformer would cost on any slice, without computing it.
 
     Exits with 3 if the script succeeds but something in it does not fit in HBM.
     """
     outputs, slice_ = _Outputs(report or [], trace), parse_slice(slice_name, num_slices, chip)
-    is_of_model = model or batch or length or mesh or save or offload or remat != "full"
+    choices = models.Choices(mesh, phase, precision, remat, save, offload, weights, kv_cache)
+    is_of_model = model or batch or length or choices != models.Choices()
     result: Report | None
     if model and batch and length and not script:
-        kept = {
-            "save": save.replace(",", " ").split(),
-            "offload": offload.replace(",", " ").split(),
-        }
-        status = 0
-        result, timeline = planning.estimate_model(
-            slice_, model, batch, length, mesh, remat=remat, **kept
-        )
+        status, (result, timeline) = 0, models.estimate(slice_, model, batch, length, choices)
         outputs.write(result, lambda: timeline)
     elif script and not is_of_model:
         settings = Settings(slice_.to_json(), estimating=True, max_steps=max_steps)
@@ -129,7 +131,7 @@ def estimate(
     else:
         raise PodsimError("Give either a script, or all of --model, --batch and --seq-len.")
     overflows = result and any(finding.code in OVERFLOWS for finding in result.findings)
-    raise typer.Exit(status or (planning.DOES_NOT_FIT if overflows else 0))
+    raise typer.Exit(status or (options.DOES_NOT_FIT if overflows else 0))
 
 
 def _run_and_report(
@@ -154,11 +156,7 @@ class _Outputs:
         self._files = files
         self._trace = trace
         for file in files:
-            if file.suffix.lower() not in (".json", ".html"):
-                name = repr(str(file))
-                raise PodsimError(f"A report's name must end in .json or .html, unlike {name}.")
-            if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-                raise PodsimError(f"Cannot write the report to {file}. Does its folder exist?")
+            options.require_writable(file, ".json", ".html")
         if trace:
             nearest = next(each for each in (trace, *trace.absolute().parents) if each.exists())
             if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -182,11 +180,7 @@ class _Outputs:
             text = (
                 html.render(report, trace()) if is_page else json.dumps(report.to_dict(), indent=2)
             )
-            try:
-                file.write_text(text + "\n", encoding="utf-8")
-            except OSError as error:
-                message = f"Cannot write the report to {file}: {error.strerror}."
-                raise PodsimError(message) from None
+            options.write_report(file, text)
         if self._trace and any(program.executions for program in report.programs):
             xprof.write(trace(), self._trace)
             say(f"for the trace viewer and the op profile, run: xprof --logdir {self._trace}")

@@ -2,13 +2,14 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 
 from chip_worker.hardware import Slice, format_bytes, format_time
 from pod_proto.report import Program, Report
 from pod_proto.trace_pb2 import Trace
-from podsim._render import timeline, top_lines
+from podsim._render import page, timeline, top_lines
+from podsim._render.page import label, shape, svg
 from podsim._render.summary import summarize
 from podsim._render.timeline import CORE, Event
 from podsim._render.words import name_of
@@ -17,18 +18,6 @@ _SPANS = 1500
 _SHOWN_LINES = 10
 _LEFT, _WIDTH = 190, 900  # Of the plots over time.
 
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 1120px; margin: 24px auto }
-h1 { font-size: 24px; margin: 0 } h2 { font-size: 17px; margin: 22px 0 6px }
-.pair { display: grid; grid-template-columns: 1fr 1fr; gap: 24px }
-svg { width: 100%; font-size: 12px } svg text { fill: #47536b }
-pre, li { white-space: pre-wrap; overflow-wrap: anywhere } li { margin-bottom: 8px }
-table { width: 100%; border-collapse: collapse; font-size: 13px }
-td { padding: 2px 12px 2px 0; border-top: 1px solid #e3e8f0; overflow-wrap: anywhere }
-td:nth-child(-n+2) { text-align: right; white-space: nowrap; width: 1% }
-small { color: #47536b }
-i { display: inline-block; width: 10px; height: 10px; margin: 0 4px 0 12px }
-"""
 _COLOURS = {
     "matmul": "#2a6fdb",
     "other kernel": "#8fb4ee",
@@ -38,12 +27,12 @@ _COLOURS = {
 
 
 def render(report: Report, content: bytes) -> str:
-    trace, title = Trace.FromString(content), escape(name_of(report.slice))
+    trace = Trace.FromString(content)
     findings = "".join(
         f"<li><b>{escape(x.code)}</b> <small>{escape(x.source)}</small><br>{escape(x.message)}</li>"
         for x in report.findings
     )
-    body = [f"<h1>podsim: {title}</h1>"]
+    body: list[str] = []
     if report.programs and trace.programs:
         body += _program(report.programs[0], trace)
     if report.programs:
@@ -53,13 +42,7 @@ def render(report: Report, content: bytes) -> str:
         "<details><summary>Summary as text</summary>"
         f"<pre>{escape(summarize(report))}</pre></details>",
     ]
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
-        f"style-src 'unsafe-inline'\"><title>podsim: {title}</title><style>{_STYLE}</style>\n"
-        + "\n".join(body)
-        + "</html>\n"
-    )
+    return page.whole(name_of(report.slice), body)
 
 
 def _program(program: Program, trace: Trace) -> Iterator[str]:
@@ -97,20 +80,6 @@ def _table(title: str, lines: Sequence[top_lines.Line], show: Callable[[float], 
     return f"<h2>{title}</h2><table>{''.join(rows)}</table>" if rows else ""
 
 
-def _svg(width: float, height: float, shapes: Iterable[str]) -> str:
-    return f'<svg viewBox="0 0 {width} {height}" role="img">{"".join(shapes)}</svg>'
-
-
-def _shape(tag: str, tip: str = "", **attributes: float | str) -> str:
-    values = (f'{k}="{f"{x:.2f}" if isinstance(x, float) else x}"' for k, x in attributes.items())
-    title = f"<title>{escape(tip)}</title>" if tip else ""
-    return f"<{tag} {' '.join(values)}>{title}</{tag}>"
-
-
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
 def _tip(event: Event) -> str:
     span = event.span
     return f"{span.name} {span.result}\n{format_time(event.seconds)} (modelled)\n{span.source}"
@@ -119,18 +88,18 @@ def _tip(event: Event) -> str:
 def _time_axis(length: float, y: float) -> Iterator[str]:
     for tick in range(5):
         anchor = "end" if tick == 4 else "start"
-        yield _text(_LEFT + tick * _WIDTH / 4, y, format_time(tick * length / 4), anchor)
+        yield label(_LEFT + tick * _WIDTH / 4, y, format_time(tick * length / 4), anchor)
 
 
 def _lanes(events: Sequence[Event], length: float) -> str:
     lanes = {name: 22 * at for at, name in enumerate(sorted({x.lane for x in events}, key=_rank))}
-    shapes = [_text(0, y + 13, name) for name, y in lanes.items()]
+    shapes = [label(0, y + 13, name) for name, y in lanes.items()]
     for event in events:
         x, width = _LEFT + _WIDTH * event.start / length, _WIDTH * event.seconds / length
         place = {"x": x, "y": lanes[event.lane], "width": width, "height": 18}
-        shapes.append(_shape("rect", _tip(event), fill=_COLOURS[_kind(event)], **place))
+        shapes.append(shape("rect", _tip(event), fill=_COLOURS[_kind(event)], **place))
     bottom = 22 * len(lanes) + 12
-    return _svg(_LEFT + _WIDTH, bottom + 4, [*shapes, *_time_axis(length, bottom)])
+    return svg(_LEFT + _WIDTH, bottom + 4, [*shapes, *_time_axis(length, bottom)])
 
 
 def _kind(event: Event) -> str:
@@ -155,12 +124,12 @@ def _memory(events: Sequence[Event], length: float, program: Program) -> str:
             points.append(f"{_LEFT + _WIDTH * moment / length:.1f},{y:.1f}")
     limit = height * (1 - program.hbm_limit_bytes / top)
     shapes = [
-        _shape("polygon", points=" ".join([*points, f"{_LEFT + _WIDTH},{height}"]), fill="#8fb4ee"),
-        _shape("line", x1=_LEFT, x2=_LEFT + _WIDTH, y1=limit + 1, y2=limit + 1, stroke="#e0533d"),
-        _text(0, min(limit + 12, height - 16), f"limit {format_bytes(program.hbm_limit_bytes)}"),
-        _text(0, height, f"at the start {format_bytes(base)}"),
+        shape("polygon", points=" ".join([*points, f"{_LEFT + _WIDTH},{height}"]), fill="#8fb4ee"),
+        shape("line", x1=_LEFT, x2=_LEFT + _WIDTH, y1=limit + 1, y2=limit + 1, stroke="#e0533d"),
+        label(0, min(limit + 12, height - 16), f"limit {format_bytes(program.hbm_limit_bytes)}"),
+        label(0, height, f"at the start {format_bytes(base)}"),
     ]
-    return _svg(_LEFT + _WIDTH, height + 20, [*shapes, *_time_axis(length, height + 15)])
+    return svg(_LEFT + _WIDTH, height + 20, [*shapes, *_time_axis(length, height + 15)])
 
 
 def _roofline(events: Sequence[Event], peak: float, slice_: Slice) -> str:
@@ -173,7 +142,7 @@ def _roofline(events: Sequence[Event], peak: float, slice_: Slice) -> str:
 
     roof = [place(x, min(peak, x * bandwidth)) for x in (1, peak / bandwidth, 1e5)]
     line = " ".join(f"{x:.1f},{y:.1f}" for x, y in roof)
-    shapes = [_shape("polyline", points=line, fill="none", stroke="#1c2430")]
+    shapes = [shape("polyline", points=line, fill="none", stroke="#1c2430")]
     kernels = collections.defaultdict(list)
     for event in events:
         if event.lane == CORE and event.span.flops:
@@ -183,11 +152,11 @@ def _roofline(events: Sequence[Event], peak: float, slice_: Slice) -> str:
         span, share = alike[0].span, sum(x.seconds for x in alike) / total
         x, y = place(span.flops / (span.bytes or 1), span.flops / span.seconds)
         dot = {"cx": x, "cy": y, "r": 2.5 + 25 * share**0.5}
-        shapes.append(_shape("circle", _tip(alike[0]), fill="#2a6fdb", opacity=0.45, **dot))
-    shapes += [_text(place(10**n, peak)[0], 272, f"{10**n:,}", "middle") for n in range(6)]
-    shapes += [_text(52, 44 + 70 * n, f"{peak / 1e12 / 10**n:.3g}", "end") for n in range(4)]
-    shapes += [_text(0, 14, "TFLOP/s"), _text(290, 290, "FLOPs for each byte of HBM", "middle")]
-    return _svg(550, 296, shapes)
+        shapes.append(shape("circle", _tip(alike[0]), fill="#2a6fdb", opacity=0.45, **dot))
+    shapes += [label(place(10**n, peak)[0], 272, f"{10**n:,}", "middle") for n in range(6)]
+    shapes += [label(52, 44 + 70 * n, f"{peak / 1e12 / 10**n:.3g}", "end") for n in range(4)]
+    shapes += [label(0, 14, "TFLOP/s"), label(290, 290, "FLOPs for each byte of HBM", "middle")]
+    return svg(550, 296, shapes)
 
 
 def _torus(program: Program, slice_: Slice) -> str:
@@ -221,12 +190,12 @@ def _torus(program: Program, slice_: Slice) -> str:
                 shade = "70% 50%" if size else "0% 85%"  # A link that is not used is grey.
                 colour = f"hsl({round(210 * (1 - load))} {shade})"
                 tip = f"{chip}-{other}: {format_bytes(size)}, busy {load:.0%} of the time"
-                shapes.append(_shape("line", tip, stroke=colour, **ends, **{"stroke-width": 3}))
+                shapes.append(shape("line", tip, stroke=colour, **ends, **{"stroke-width": 3}))
         shapes.append(
-            _shape("circle", slice_.describe_chip(chip), cx=left, cy=top, r=3, fill="#1c2430")
+            shape("circle", slice_.describe_chip(chip), cx=left, cy=top, r=3, fill="#1c2430")
         )
     width, height = 20 * columns * (across + 1), 20 * -(-deep // columns) * (down + 1)
-    drawing = _svg(width, height, shapes).replace("<svg", '<svg style="height:270px"')
+    drawing = svg(width, height, shapes).replace("<svg", '<svg style="height:270px"')
     return (
         f"{drawing}<small>Blue is idle, and red always busy. The most is {max(loads):.0%}.</small>"
     )

@@ -26,6 +26,8 @@ def summarize(report: Report) -> str:
     least = _LEAST_SHARE * sum(weights)
     notable = sum(weight >= least for weight in weights)
     largest = report.programs[: min(max(notable, 1), _SHOWN)]
+    if any(program.executions <= 1 for program in largest):
+        largest += [each for each in _commonest(report.programs) if each not in largest]
     too_large = [x for x in report.programs if not x.fits and x not in largest][:_SHOWN]
     for program in largest + too_large:
         lines += ["", *_describe(program)]
@@ -40,6 +42,13 @@ def summarize(report: Report) -> str:
     if report.sharding:
         lines += ["", *_describe_sharding(report.sharding)]
     return "\n".join(lines)
+
+
+def _commonest(programs: list[Program]) -> list[Program]:
+    """An eager op may run more often than a step, so this has the commonest with a matmul too."""
+    repeated = sorted((x for x in programs if x.executions > 1), key=lambda x: -x.executions)
+    steps = [program for program in repeated if program.flops]
+    return steps[:1] + [program for program in repeated[:1] if not program.flops]
 
 
 def _describe_sharding(sharding: Sharding) -> Iterator[str]:

@@ -1,6 +1,8 @@
-"""A reference transformer, in ordinary JAX that trains on a pod or on any other backend."""
+"""A reference transformer, in ordinary JAX that trains and serves on a pod or on the CPU."""
 
-from podsim.models._config import Config, load_config
+from podsim.models._config import Config
+from podsim.models._files import load_config
+from podsim.models._serving import Server
 from podsim.models._training import Trainer
 
-__all__ = ["Config", "Trainer", "load_config"]
+__all__ = ["Config", "Server", "Trainer", "load_config"]

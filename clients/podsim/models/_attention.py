@@ -1,138 +1,136 @@
-"""Causal attention in blocks, as FlashAttention-2 computes it (Dao 2023, arXiv:2307.08691).
+"""Causal attention by JAX's splash kernel, with windows, and with queries split over devices."""
 
-No sequence-by-sequence matrix is stored, and blocks above the diagonal are skipped.
-"""
-
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-# The most positions and heads in a block, so that its scores stay in VMEM.
-_BLOCK = 1024
-_GROUP = 4
-_MASKED = -1e30
+from podsim.models._setup import Setup
 
-
-def attention(q: Array, k: Array, v: Array) -> Array:
-    """q is [batch, position, head, width]. k and v may have fewer heads, each shared by a group."""
-    batch, length, heads, width = q.shape
-    if copies := heads // k.shape[2] // math.gcd(heads // k.shape[2], _GROUP) - 1:
-        k, v = (jnp.repeat(x, 1 + copies, 2) for x in (k, v))
-    count = -(-length // _BLOCK)
-    size = -(-length // count)
-
-    def blocks(x: Array) -> Array:  # [batch * key head, block, group, position, width]
-        x = jnp.pad(x, ((0, 0), (0, count * size - length), (0, 0), (0, 0)))
-        x = x.reshape(batch, count, size, k.shape[2], -1, width).transpose(0, 3, 1, 4, 2, 5)
-        return x.reshape(-1, *x.shape[2:])
-
-    result = _attend(blocks(q / math.sqrt(width)), blocks(k)[:, :, 0], blocks(v)[:, :, 0])
-    result = result.reshape(batch, -1, *result.shape[1:]).transpose(0, 2, 4, 1, 3, 5)
-    return jnp.reshape(result, (batch, -1, heads, width))[:, :length]
+_LEAST_BLOCK, _INNER_BLOCK = 128, 512
+_MOST_FUSED_BLOCKS = 8  # The fused backward kernel stores the queries' gradient for each.
 
 
-def _scores(q: Array, k: Array, row: Array, column: Array) -> Array:
-    """[group, query, key], for one block of queries and one of keys."""
-    positions = jnp.arange(len(k))
-    is_visible = (row - column) * len(k) + positions[:, None] >= positions
-    scores = jnp.einsum("gqd,kd->gqk", q, k, preferred_element_type=jnp.float32)
-    return jnp.where(is_visible, scores, _MASKED)
+def balanced_order(length: int, devices: int) -> np.ndarray[Any, Any]:
+    """Positions, so that each device has an early part and a late one, and so as much work."""
+    if devices == 1:
+        return np.arange(length, dtype=np.int32)
+    early, late = np.arange(length, dtype=np.int32).reshape(2, devices, -1)
+    return np.stack([early, late[::-1]], 1).ravel()
 
 
-def _up_to_diagonal(row: Array, count: int, visit: Callable[[Array, Any], Any], start: Any) -> Any:
-    def turn(column: Array, carried: Any) -> Any:
-        return lax.cond(column <= row, visit, lambda _, carried: carried, column, carried)
-
-    return lax.fori_loop(0, count, turn, start)
-
-
-def _forward(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-    """One key head. It also returns the logarithm of each query's total weight."""
-
-    def one_row(row: Array) -> tuple[Array, Array]:
-        def visit(column: Array, carried: tuple[Array, Array, Array]) -> tuple[Array, ...]:
-            peak, total, mixed = carried
-            scores = _scores(q[row], k[column], row, column)
-            new_peak = jnp.maximum(peak, scores.max(-1))
-            weights, fade = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
-            added = _product("gqk,kd->gqd", weights.astype(v.dtype), v[column])
-            return new_peak, fade * total + weights.sum(-1), fade[..., None] * mixed + added
-
-        nothing = jnp.zeros(q.shape[1:3], jnp.float32)
-        start = nothing + _MASKED, nothing, jnp.zeros(q.shape[1:], jnp.float32)
-        peak, total, mixed = _up_to_diagonal(row, len(k), visit, start)
-        return (mixed / total[..., None]).astype(q.dtype), peak + jnp.log(total)
-
-    results: tuple[Array, Array] = lax.map(one_row, jnp.arange(len(q)))
-    return results
+def _in_order(x: Array, devices: int) -> Array:
+    """Undoes `balanced_order`, on [batch, head, position, width]."""
+    parts = x.reshape(*x.shape[:2], devices, 2, -1, x.shape[-1])
+    return jnp.concatenate([parts[:, :, :, 0], parts[:, :, ::-1, 1]], 2).reshape(x.shape)
 
 
-def _backward(
-    q: Array, k: Array, v: Array, result: Array, log_total: Array, d_result: Array
-) -> tuple[Array, Array, Array]:
-    """One key head. The weights are computed again, a block at a time."""
+def first_visible(position: Any, window: int | None, chunked: bool) -> Any:
+    if window is None:
+        return 0
+    return position - position % window if chunked else position - window + 1
 
-    def one_row(d_keys: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
-        mean = (d_result[row].astype(jnp.float32) * result[row]).sum(-1, keepdims=True)
 
-        def visit(column: Array, carried: tuple[Array, Array, Array]) -> tuple[Array, ...]:
-            d_q, d_k, d_v = carried
-            weights = jnp.exp(_scores(q[row], k[column], row, column) - log_total[row][..., None])
-            d_weights = _product("gqd,kd->gqk", d_result[row], v[column])
-            d_scores = (weights * (d_weights - mean)).astype(q.dtype)
-            return (
-                d_q + _product("gqk,kd->gqd", d_scores, k[column]),
-                _add_at(d_k, column, _product("gqk,gqd->kd", d_scores, q[row])),
-                _add_at(
-                    d_v, column, _product("gqk,gqd->kd", weights.astype(q.dtype), d_result[row])
-                ),
+def block_size(length: int, window: int | None, vmem_mib: int | None) -> int:
+    """For so many queries on a device."""
+    most = min(2048 if (vmem_mib or 0) >= 64 else 1024, max(window or length, _INNER_BLOCK))
+    return math.gcd(_padded(length), 1 << most.bit_length() - 1)
+
+
+def is_fused(length: int, block: int, window: int | None) -> bool:
+    """A fused backward kernel also visits the blocks that are outside a window."""
+    return length <= _MOST_FUSED_BLOCKS * block and length <= 2 * (window or length)
+
+
+def _padded(length: int) -> int:
+    return length + -length % (_LEAST_BLOCK if length < 2 * _INNER_BLOCK else _INNER_BLOCK)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mask(splash.Mask):
+    """The kernel computes it from the positions. JAX's own are filled in whole to find the blocks
+    to skip, which takes minutes for a long sequence."""
+
+    length: int
+    devices: int
+    window: int | None
+    chunked: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.length, self.length
+
+    @functools.cached_property
+    def q_sequence(self) -> np.ndarray[Any, Any]:
+        return balanced_order(self.length, self.devices)
+
+    def mask_function(self, query: Any, key: Any) -> Any:
+        if self.window is None:
+            return key <= query
+        return (key <= query) & (key >= first_visible(query, self.window, self.chunked))
+
+    def __getitem__(self, index: Any) -> np.ndarray[Any, Any]:
+        """JAX asks only whether any of a block is visible, and whether all of it is."""
+        rows, columns = index
+        first, last = int(self.q_sequence[rows.start]), int(self.q_sequence[rows.stop - 1])
+        starts = [first_visible(each, self.window, self.chunked) for each in (first, last)]
+        has_any = columns.start <= last and columns.stop > starts[0]
+        return np.array([[has_any, columns.stop - 1 <= first and columns.start >= starts[1]]])
+
+
+def attention(
+    q: Array, k: Array, v: Array, sinks: Array | None, window: int | None, setup: Setup
+) -> Array:
+    """Of [batch, position, head, width], in `balanced_order`. Groups of heads may share k and v."""
+    devices, length = setup.parts("queries"), q.shape[1]
+    padded = length if devices > 1 else _padded(length)
+    window = window if window and window < length else None
+    kernel = _kernel(padded, q.shape[2] // setup.parts("columns"), window, setup)
+
+    def attend(kernel: Any, sinks: Array | None, *arrays: Array) -> Array:
+        q, k, v = (jnp.pad(x, [(0, 0), (0, padded - length), (0, 0), (0, 0)]) for x in arrays)
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        if devices > 1:
+            k, v = (
+                _in_order(lax.all_gather(x, "context", axis=2, tiled=True), devices) for x in (k, v)
             )
+        result: Array = jax.vmap(functools.partial(kernel, sinks=sinks))(q, k, v)
+        return result.swapaxes(1, 2)[:, : arrays[0].shape[1]]
 
-        start = jnp.zeros(q.shape[1:], jnp.float32), *d_keys
-        d_q, d_k, d_v = _up_to_diagonal(row, len(k), visit, start)
-        return (d_k, d_v), d_q.astype(q.dtype)
-
-    nothing = jnp.zeros(k.shape, jnp.float32)
-    (d_k, d_v), d_q = lax.scan(one_row, (nothing, nothing), jnp.arange(len(q)))
-    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype)
-
-
-def _product(pattern: str, x: Array, y: Array) -> Array:
-    return jnp.einsum(pattern, x, y, preferred_element_type=jnp.float32)
+    tables = kernel.manual_sharding_spec(jax.NamedSharding(setup.mesh, setup.spec(None, "queries")))
+    heads = setup.spec("batch", "queries", "columns")
+    mapped = setup.on_each_device(attend, (tables, setup.spec("columns"), *[heads] * 3), heads)
+    return jnp.asarray(mapped(kernel, sinks, q, k, v))
 
 
-def _add_at(blocks: Array, at: Array, block: Array) -> Array:
-    return jnp.asarray(lax.dynamic_update_index_in_dim(blocks, blocks[at] + block, at, 0))
-
-
-def _each_head(function: Callable[..., Any], *arrays: Array) -> Any:
-    """`lax.map`, as a while loop. From a scan, JAX would lift every block's mask, and store it."""
-
-    def turn(carried: tuple[Array, Any]) -> tuple[Array, Any]:
-        at, stacks = carried
-        results = function(*(x[at] for x in arrays))
-        store = functools.partial(lax.dynamic_update_index_in_dim, index=at, axis=0)
-        return at + 1, jax.tree.map(store, stacks, results)
-
-    shapes = jax.eval_shape(jax.vmap(function), *arrays)
-    start = jnp.int32(0), jax.tree.map(jnp.zeros_like, shapes)
-    return lax.while_loop(lambda carried: carried[0] < len(arrays[0]), turn, start)[1]
-
-
-@jax.custom_vjp
-def _attend(q: Array, k: Array, v: Array) -> Array:
-    return _attend_and_keep(q, k, v)[0]
-
-
-def _attend_and_keep(q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, ...]]:
-    result, log_total = checkpoint_name(_each_head(_forward, q, k, v), "context")
-    return result, (q, k, v, result, log_total)
-
-
-_attend.defvjp(_attend_and_keep, lambda kept, d: _each_head(_backward, *kept, d))
+def _kernel(length: int, heads: int, window: int | None, setup: Setup) -> Any:
+    devices = setup.parts("queries")
+    share = length // devices
+    block = math.gcd(block_size(share, window, setup.vmem_mib), share)
+    inner, fused = min(block, _INNER_BLOCK), is_fused(length, block, window)
+    sizes = splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_kv_compute=inner,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_kv_dkv_compute=inner,
+        block_q_dq=None if fused else block,
+        block_kv_dq=None if fused else block if (setup.vmem_mib or 0) >= 64 else inner,
+        use_fused_bwd_kernel=fused,
+    )
+    return splash.make_splash_mha(
+        splash.MultiHeadMask([_Mask(length, devices, window, setup.config.chunked)] * heads),
+        block_sizes=sizes,
+        head_shards=1,
+        q_seq_shards=devices,
+        attn_logits_soft_cap=setup.config.attention_cap,
+        residual_checkpoint_name="context",
+        interpret=not setup.is_on_tpu,
+    )
