@@ -99,6 +99,20 @@ def flash(shapes, blocks):
     return attend, queries_keys_values(shapes)
 
 
+def flash_of_2023(q, k, v):
+    """Attention as MaxText called it at commit 76bd53b0f, before there was splash."""
+    sizes = flash_attention.BlockSizes(
+        **dict.fromkeys(("block_q", "block_k", "block_k_major", "block_k_major_dq"), 512),
+        **{f"block_{side}_dkv": 512 for side in ("q", "k", "q_major", "k_major")},
+        block_b=min(2, len(q)),
+        block_q_dq=1024,
+        block_k_dq=256,
+    )
+    segments = flash_attention.SegmentIds(*[jnp.ones((len(q), q.shape[2]), jnp.int32)] * 2)
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return flash_attention.flash_attention(q, k, v, None, segments, causal=True, block_sizes=sizes)
+
+
 def flash_gradients(shapes, blocks):
     attend, arguments = flash(shapes, blocks)
     return jax.grad(lambda *arrays: attend(*arrays).mean(), (0, 1, 2)), arguments

@@ -104,15 +104,15 @@ def workload(row):
 
 def training_step(row):
     columns = "layers d_model d_ff gated_mlp q_heads kv_heads head_dim vocab tied_embed"
-    config = Config(*(int(row[name]) for name in columns.split()))
+    config = Config(*(int(row[name]) for name in columns.split()), one_hot=True)
     slice_ = parse_slice(f"{row['gen']}:{row['topology']}", int(row["slices"]))
     mesh = {name: int(size) for name, size in (each.split("=") for each in row["mesh"].split())}
     if "dcn_fsdp" in mesh:  # The leading axis spans whatever slices are left.
         mesh["fsdp"] = mesh.get("fsdp", 1) * mesh.pop("dcn_fsdp")
     options = {name: row[name].split() for name in ("save", "offload")} | {"remat": row["remat"]}
-    if row.get("set") == "maxtext_2023":  # These set no limit on VMEM.
-        config = dataclasses.replace(config, parallel=True, shared_norm=True)
-        options["vmem_mib"] = None
+    if row.get("set") == "maxtext_2023":
+        config = dataclasses.replace(config, parallel=True, shared_norm=True, head_norms=True)
+        options |= {"vmem_mib": None, "attention": kernels.flash_of_2023}
     work = training.Training(config, int(row["global_batch"]), int(row["seq_len"]))
     return Workload(slice_, [(1, work.request(slice_, mesh, **options))])
 

@@ -70,7 +70,7 @@ PASSES: list[Pass] = [
     _in_every_block(reduce_scatter.form_reduce_scatters),
     _in_every_block(simplify.slice_early),
     _in_every_block(tidy),
-    _in_every_block(tables.mark_histograms),
+    tables.mark_histograms,
     _in_every_block(divisors.mark_scalar_divisors),
     _in_every_block(gathers.send_narrow),
     _in_every_block(narrow.cast_before_loops),

@@ -32,7 +32,7 @@ def on_cpu():
 
 def setup_on(platform, config, **sizes):
     mesh = make_mesh(platform, **dict.fromkeys(_setup.AXES, 1) | sizes)
-    return _setup.Setup(config, mesh, _setup.FOR_TRAINING, jnp.float32, "bf16", None)
+    return _setup.Setup(config, mesh, _setup.FOR_TRAINING, jnp.float32, "bf16")
 
 
 def with_gradients(function, *inputs):
@@ -99,7 +99,7 @@ def losses(config, mesh, tokens=TOKENS, **options):
 
 @pytest.mark.slow
 def test_it_trains_on_a_pod_as_on_one_cpu_device(pod, highest, request):
-    config, tokens = tiny("llama"), np.tile(TOKENS[:2], 20)[:, :257]
+    config, tokens = tiny("llama", num_key_value_heads=1), np.tile(TOKENS[:2], 20)[:, :257]
     options = {"save": ["context"], "offload": ["layer_input"], "dtype": jnp.float32}
     ours = losses(config, {"fsdp": 2, "context": 2, "tensor": 2}, tokens, **options)
     request.getfixturevalue("on_cpu")

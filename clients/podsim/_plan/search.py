@@ -29,7 +29,7 @@ class Unsuitable(PodsimError):
 
 class Work(Protocol):
     def meshes(self, slice_: Slice) -> list[Mesh]:
-        """Those that are worth compiling, the most promising first. It may raise `Unsuitable`."""
+        """Those that are worth compiling, the plainest first. It may raise `Unsuitable`."""
 
     def plans(self, slice_: Slice, mesh: Mesh, prices: Mapping[str, float]) -> list[Any]:
         """The best that fit. It may raise `Unsuitable`."""

@@ -10,7 +10,7 @@ import jax
 from chip_worker.hardware import Slice, format_time
 from pod_proto.compiler_pb2 import CompileRequest
 from podsim._errors import PodsimError
-from podsim._plan import search, training
+from podsim._plan import search
 from podsim._plan.plans import ServingPlan
 from podsim._plan.search import Mesh
 from podsim._report import Report
@@ -60,16 +60,15 @@ class Model:
     def __post_init__(self) -> None:
         require_types(self.weights, self.kv_cache, self.precision)
 
-    def server(self, slice_: Slice, mesh: Mesh) -> Server:
+    def server(self, mesh: Mesh) -> Server:
         types = {"weights": self.weights, "kv_cache": self.kv_cache, "precision": self.precision}
-        vmem_mib = training.vmem_mib(slice_.chip)
-        return Server(self.config, mesh, vmem_mib=vmem_mib, abstract=True, **types)
+        return Server(self.config, mesh, abstract=True, **types)
 
     def request(
         self, slice_: Slice, mesh: Mesh, phase: str, batch: int, length: int
     ) -> CompileRequest:
         """`length` is the prompt's, or that of the cache, which is full."""
-        server = self.server(slice_, mesh)
+        server = self.server(mesh)
         weights, cache = server.weight_shapes(), server.cache_shapes(batch, length)
         if phase == "decode":
             arguments: tuple[object, ...] = weights, cache, server.token_shapes(batch)
@@ -172,7 +171,7 @@ class Serving:
 
     def _room(self, slice_: Slice, mesh: Mesh, taken: int = 0) -> int:
         """For how many sequences' caches a replica has room, leaving out padding."""
-        server = self.model.server(slice_, mesh)
+        server = self.model.server(mesh)
         cache = server.cache_shapes(mesh["dcn_data"] * mesh["data"], self._capacity)
         free = (1 - search.LEAST_FREE) * slice_.chip.hbm_bytes - _bytes(server.weight_shapes())
         return int(min(max(free - taken, 0) // _bytes(cache), _LARGEST_BATCH))

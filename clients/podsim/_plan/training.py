@@ -31,7 +31,7 @@ _POLICIES: tuple[Policy, ...] = (
 )
 
 _SIZES = (1, 2, 4, 8, 16)  # Of the tensor axis. The expert and context axes go further.
-_PROMISING = 4  # So many meshes are compiled, and the best that use each of the other axes.
+_PROMISING = 3  # So many meshes are compiled beside the plainest, and one for each unused axis.
 _STATE_BYTES = 16  # For each weight: itself, its gradient and two moments, in f32.
 
 
@@ -72,7 +72,8 @@ class Training:
         room = slice_.chip.hbm_bytes
         roomy = [x for x in dividing if self._least_bytes(x, _POLICIES[-1]) <= room]
         roomy.sort(key=functools.partial(self._sent_bytes, slice_.chip))
-        chosen = roomy[:_PROMISING]
+        plain = [mesh for mesh in roomy if mesh["tensor"] == mesh["expert"] == mesh["context"] == 1]
+        chosen = plain[:1] + [mesh for mesh in roomy if mesh not in plain[:1]][:_PROMISING]
         for axis in ("tensor", "expert", "context"):
             if not any(mesh[axis] > 1 for mesh in chosen):
                 chosen += [mesh for mesh in roomy if mesh[axis] > 1][:1]

@@ -100,7 +100,7 @@ def attention(
             k, v = (
                 _in_order(lax.all_gather(x, "context", axis=2, tiled=True), devices) for x in (k, v)
             )
-        result: Array = jax.vmap(functools.partial(kernel, sinks=sinks))(q, k, v)
+        result = (setup.attention or jax.vmap(functools.partial(kernel, sinks=sinks)))(q, k, v)
         return result.swapaxes(1, 2)[:, : arrays[0].shape[1]]
 
     tables = kernel.manual_sharding_spec(jax.NamedSharding(setup.mesh, setup.spec(None, "queries")))

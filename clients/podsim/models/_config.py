@@ -67,6 +67,7 @@ class Config:
     chunked: bool = False  # Whether windows stand side by side, and do not slide.
     parallel: bool = False  # Whether attention and the MLP read the same input.
     shared_norm: bool = False  # And through the same norm.
+    one_hot: bool = False  # Whether tokens are embedded by a matmul, as most TPU recipes have it.
     positions: int = 0  # Learned ones. With 0 they are rotary.
     biased: frozenset[str] = frozenset()  # Of "qkv", "out", "mlp", "experts" and "norms".
     head_norms: bool = False  # On queries and keys.

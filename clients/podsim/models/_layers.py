@@ -48,14 +48,13 @@ class Layer:
         if config.latent:
             q, shared = self.queries_and_latent(h, config.latent)
             return checkpoint_name(q, "q"), *self.keys_and_values(shared, config.latent)
-        q, k, v = (self._heads(h, name, config.head_width) for name in "qkv")
+        own = dataclasses.replace(self, weights=with_key_heads(self.weights, self.setup))
+        q, k, v = (own._heads(h, name, config.head_width) for name in "qkv")
         if config.head_norms:
             q, k = normalize(q, self.weights, "q_norm"), normalize(k, self.weights, "k_norm")
         if not config.positions:
             q, k = self._rotate(q), self._rotate(k)
         q, k, v = map(checkpoint_name, (q * config.head_width**-0.5, k, v), "qkv")
-        if (copies := key_heads(self.setup) // config.key_heads) > 1:
-            k, v = (jnp.repeat(each, copies, 2) for each in (k, v))
         return q, k, v
 
     def queries_and_latent(self, h: Array, latent: Latent) -> tuple[Array, Array]:
@@ -128,13 +127,32 @@ def key_heads(setup: Setup) -> int:
     return math.lcm(setup.config.key_heads, setup.parts("columns"))
 
 
+def with_key_heads(weights: Weights, setup: Setup) -> Weights:
+    """A layer's weights, with those of keys and values repeated so. A server's are already."""
+    width, heads = setup.config.head_width, key_heads(setup)
+
+    def repeated(x: Array) -> Array:
+        if x.shape[-1] == heads * width:
+            return x
+        whole = setup.split(x.reshape(*x.shape[:-1], -1, width), *["width"][: x.ndim - 1])
+        return jnp.repeat(whole, heads // whole.shape[-2], -2).reshape(*x.shape[:-1], -1)
+
+    names = weights.keys() & {"k", "k_bias", "v", "v_bias"}
+    return weights | {name: jax.tree.map(repeated, weights[name]) for name in sorted(names)}
+
+
 def embed(weights: Weights, tokens: Array, positions: Array, setup: Setup) -> Array:
     table = setup.split(weights["embedding"].astype(setup.dtype), "columns", "width")
-    if (
-        setup.parts("positions") > 1
-    ):  # With positions split too, XLA would gather the rows it finds.
-        table = setup.split(table)
-    x = setup.split(table[setup.split(tokens, "batch", "positions")], "batch", "positions")
+    if setup.config.one_hot:
+        rows = jax.nn.one_hot(
+            setup.split(tokens, "batch", "queries"), len(table), dtype=table.dtype
+        )
+        x = rows @ table
+    else:
+        # With positions split too, XLA would gather the rows that it finds.
+        table = setup.split(table) if setup.parts("positions") > 1 else table
+        x = table[setup.split(tokens, "batch", "positions")]
+    x = setup.split(x, "batch", "positions")
     if setup.config.positions:  # A longer sequence takes them again from the start.
         x += weights["positions"].astype(x.dtype)[positions % setup.config.positions]
     return x

@@ -1,5 +1,6 @@
 """The reference transformer's prefill and decoding steps."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,7 @@ class Server:
         mesh: The sizes of any of the axes `dcn_data`, `data`, `fsdp`, `expert` and `tensor`.
         weights, kv_cache: "bf16", "int8" or "fp8". Weights may also be "int4".
         precision: With the type of the weights, the matmuls' other side is quantised too.
-        dtype, vmem_mib, abstract: As for `Trainer`.
+        dtype, abstract: As for `Trainer`.
     """
 
     __module__ = "podsim.models"
@@ -43,22 +44,25 @@ class Server:
         kv_cache: str = "bf16",
         precision: str = "bf16",
         dtype: Any = jnp.bfloat16,
-        vmem_mib: int | None = None,
         abstract: bool = False,
     ) -> None:
         require_types(weights, kv_cache, precision)
         devices, rules = _setup.make_mesh(mesh, abstract=abstract), _setup.for_serving(config, mesh)
         _setup.require_division(config, mesh, rules)
-        self._setup = Setup(config, devices, rules, dtype, precision, vmem_mib)
+        self._setup = Setup(config, devices, rules, dtype, precision)
         self._weights_type, self._cache_type = weights, kv_cache
-        layers = [_weights.layer(config, kind) for kind in config.kinds]
-        self._layout = _weights.outside_layers(config) | {"layers": layers}
-        self.prefill = self._setup.jit(self.prefill_step, static_argnums=2)
-        self.decode = self._setup.jit(self.decode_step, donate_argnums=1)
+        self._layout = _layout(
+            dataclasses.replace(config, key_heads=_layers.key_heads(self._setup))
+        )
+        self.prefill = jax.jit(self.prefill_step, static_argnums=2)
+        self.decode = jax.jit(self.decode_step, donate_argnums=1)
 
     def init(self, key: Array) -> Weights:
         def draw(key: Array) -> Any:
-            return jax.tree.map_with_path(stored, self._layout, _weights.draw(self._layout, key))
+            drawn = _weights.draw(_layout(self._setup.config), key)
+            if not self._setup.config.latent:
+                drawn["layers"] = [_layers.with_key_heads(x, self._setup) for x in drawn["layers"]]
+            return jax.tree.map_with_path(stored, self._layout, drawn)
 
         def stored(path: Any, weight: Weight, x: Array) -> Any:
             x = x.astype(self._setup.dtype)
@@ -144,6 +148,11 @@ class Server:
             return array(shape, self._setup.dtype)
         scales = tuple(1 if at == len(shape) + axis else side for at, side in enumerate(shape))
         return Quantised(array(shape, NARROW[type_name]), array(scales, self._setup.dtype))
+
+
+def _layout(config: Config) -> Weights:
+    layers = [_weights.layer(config, kind) for kind in config.kinds]
+    return _weights.outside_layers(config) | {"layers": layers}
 
 
 def require_types(weights: str, kv_cache: str, precision: str) -> None:

@@ -62,7 +62,8 @@ class Setup:
     rules: Rules
     dtype: Any
     precision: str  # Of the matmuls.
-    vmem_mib: int | None  # What a kernel may take, if not the default.
+    vmem_mib: int | None = None  # What a kernel may take, if not the default.
+    attention: Callable[[Array, Array, Array], Array] | None = None  # In place of splash.
 
     @property
     def is_on_tpu(self) -> bool:
@@ -91,11 +92,6 @@ class Setup:
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=inputs, out_specs=output, check_vma=False
         )
-
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        if self.vmem_mib and self.is_on_tpu:
-            options["compiler_options"] = {"xla_tpu_scoped_vmem_limit_kib": 1024 * self.vmem_mib}
-        return jax.jit(function, **options)
 
     def require_shape(self, batch: int, length: int) -> None:
         require_batch(self.config, batch, length, self.mesh.size)

@@ -1,7 +1,7 @@
-"""The reference transformer's training step, with AdamW, on a mesh."""
+"""The reference transformer's training step, with clipping and AdamW, on a mesh."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from podsim._errors import PodsimError
 from podsim.models import _attention, _layers, _setup, _weights
 from podsim.models._config import Config, Kind, require_known
 from podsim.models._matmuls import PRECISIONS
@@ -47,6 +48,8 @@ class Trainer:
         dtype: Of the computation. Weights and moments are f32.
         precision: With "fp8" or "int8", the layers' matmuls and their gradients are quantised.
         vmem_mib: What a kernel may take of VMEM. From 64, attention has larger blocks.
+        attention: A causal kernel in place of splash. It gets one device's q, which is scaled, and
+            its k and v, as [batch, head, position, width].
         abstract: Whether the mesh is without devices, for `podsim.estimate`.
     """
 
@@ -63,6 +66,7 @@ class Trainer:
         dtype: Any = jnp.bfloat16,
         precision: str = "bf16",
         vmem_mib: int | None = None,
+        attention: Callable[[Array, Array, Array], Array] | None = None,
         learning_rate: float = 3e-4,
         abstract: bool = False,
     ) -> None:
@@ -71,17 +75,29 @@ class Trainer:
         require_known("precision", [precision], PRECISIONS)
         devices = _setup.make_mesh(mesh, abstract=abstract)
         _setup.require_division(config, mesh, FOR_TRAINING)
-        self._setup = Setup(config, devices, FOR_TRAINING, dtype, precision, vmem_mib)
+        if attention and (
+            config.window or config.sinks or config.attention_cap or mesh.get("context", 1) > 1
+        ):
+            raise PodsimError(
+                "A kernel of your own is given no window, sinks, cap or context axis. Use a model "
+                "and a mesh without them, or leave out `attention`."
+            )
+        self._setup = Setup(config, devices, FOR_TRAINING, dtype, precision, vmem_mib, attention)
         self._policy = jax.checkpoint_policies.save_and_offload_only_these_names(
             names_which_can_be_saved={*REMAT[remat], *save}.difference(offload),
             names_which_can_be_offloaded=offload,
             offload_src="device",
             offload_dst="pinned_host",
         )
-        self._layout, self._optimizer = layout(config), optax.adamw(learning_rate)
+        self._layout = layout(config)
+        self._optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(learning_rate))
         self._shardings = self._state_shardings()
         outputs = self._shardings, self._setup.sharding(())
-        self.step = self._setup.jit(self.train_step, out_shardings=outputs, donate_argnums=0)
+        is_raised = vmem_mib and self._setup.is_on_tpu
+        flags = {"xla_tpu_scoped_vmem_limit_kib": 1024 * (vmem_mib or 0)} if is_raised else None
+        self.step = jax.jit(
+            self.train_step, out_shardings=outputs, donate_argnums=0, compiler_options=flags
+        )
 
     def init(self, key: Array) -> Any:
         def new_state(key: Array) -> Any:

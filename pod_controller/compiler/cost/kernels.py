@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 from chip_worker.hardware import Chip
 from chip_worker.ir import layouts
@@ -88,11 +89,9 @@ def _vector_cycles(op: Op, chip: Chip) -> float:
     return vector.cycles(op, chip)
 
 
-def _leading_casts(ops: list[Op]) -> int:
-    def is_cast(op: Op) -> bool:
-        return all(each.name in ("convert", "vector_loop") for each in op.walk())
-
-    return len(list(itertools.takewhile(is_cast, ops)))
+def _operand_casts(ops: list[Op]) -> Iterator[Op]:
+    before = itertools.takewhile(lambda op: kind(op) is not Kind.MATMUL, ops)
+    return (op for op in before if all(x.name in ("convert", "vector_loop") for x in op.walk()))
 
 
 def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
@@ -103,8 +102,8 @@ def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
     inner = [op]
     if kind(op) is Kind.KERNEL:
         inner = [each for each in op.body.ops if kind(each) not in (Kind.COPY, Kind.VIEW)]
-    seconds = [_vector_cycles(each, chip) / (chip.clock_ghz * 1e9) for each in inner]
-    on_vector, casting = sum(seconds), sum(seconds[: _leading_casts(inner)])
+    seconds = {each: _vector_cycles(each, chip) / (chip.clock_ghz * 1e9) for each in inner}
+    on_vector, casting = sum(seconds.values()), sum(seconds[x] for x in _operand_casts(inner))
     on_hbm = hbm_seconds(read, written, chip)
     flops, on_mxu, at_peak = 0, 0.0, 0.0
     if matmul := graph.matmul_of(op):

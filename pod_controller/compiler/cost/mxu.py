@@ -39,8 +39,8 @@ class Product(NamedTuple):
 def product_of(op: Op) -> Product:
     if op.name == "dot_general":
         return Product(*mxu.dot_sizes(op))
-    if op.name == "ragged_dot":  # Its groups are taken to be equal.
-        groups = max(op.operands[2].shape[-1], 1)
+    if op.name == "ragged_dot":  # Its groups are taken to be equal, or else empty.
+        groups = max(round(op.operands[2].shape[-1] * visited_share(op)), 1)
         length = -(-op.operands[0].shape[op["lhs_ragged_dimensions"][0]] // groups)
         one = product_of(mxu.ragged_group(op, length))
         return one._replace(batch=one.batch * groups)
@@ -50,6 +50,15 @@ def product_of(op: Op) -> Product:
     # The zeros that dilating the input would put in are skipped, not multiplied.
     positions = -(-op.result.size // outputs // math.prod(op.get("lhs_dilation") or ()))
     return Product(groups, positions, op.operands[1].size // outputs, outputs // groups)
+
+
+def visited_share(op: Op) -> float:
+    """Of a matmul's right side. Few rows, each in a random group, leave some groups' unread."""
+    if op.name != "ragged_dot" or not op["rhs_group_dimensions"]:
+        return 1
+    rows: int = op.operands[0].shape[op["lhs_ragged_dimensions"][0]]
+    groups: int = max(op.operands[2].shape[-1], 1)
+    return 1 - (1 - 1 / groups) ** rows
 
 
 def uses_mxu(op: Op) -> bool:

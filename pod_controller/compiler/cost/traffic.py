@@ -8,6 +8,7 @@ from chip_worker.ir.traits import Aliasing, Kind
 from chip_worker.ops import kind, traits
 from pod_controller.compiler.analysis import buffers, graph
 from pod_controller.compiler.analysis.buffers import Buffers
+from pod_controller.compiler.cost import mxu
 
 
 def stored(value: Value) -> int:
@@ -103,6 +104,9 @@ def _passes(kernel: Op) -> list[float]:
             wanted[value].append(share if at == 0 else 1)
     parameters = kernel.body.parameters
     rereads = kernel.get("reads", [1] * len(parameters))
+    if (matmul := graph.matmul_of(kernel)) and (share := mxu.visited_share(matmul)) < 1:
+        sides = kernel.get("feeds", [0] * len(parameters))
+        rereads = [x * share if side == 2 else x for x, side in zip(rereads, sides, strict=True)]
     return [times(value) * again for value, again in zip(parameters, rereads, strict=True)]
 
 

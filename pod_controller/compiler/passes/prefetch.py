@@ -8,7 +8,7 @@ from chip_worker.ir.program import Block, Op, Space, Value
 from chip_worker.ops import is_control_flow
 from pod_controller.compiler import rewriting
 from pod_controller.compiler.analysis import graph
-from pod_controller.compiler.cost import work
+from pod_controller.compiler.cost import mxu, work
 from pod_controller.compiler.cost.work import Work
 from pod_controller.compiler.timing.timing import Timer
 
@@ -84,7 +84,8 @@ def while_idle(block: Block, free: Array, weights: set[Value], timer: Timer) -> 
 
 
 def _largest_side(op: Op) -> Value | None:
-    if not graph.matmul_of(op):
+    matmul = graph.matmul_of(op)
+    if not matmul or mxu.visited_share(matmul) < 0.5:  # Most of it would not be needed.
         return None
     sides = [value for value, side in zip(op.operands, op["feeds"], strict=True) if side]
     return max(sides, key=lambda value: value.padded_bytes, default=None)

@@ -24,18 +24,32 @@ from pod_controller.compiler.small_values.values import Evaluator, Known, enteri
 from pod_controller.compiler.timing import steered
 
 _WORK = 1 << 31  # In the units of `Evaluator`: about two seconds.
+_KEEPING = ("broadcast_in_dim", "convert", "optimization_barrier", "reshape")
 
 
-def mark_histograms(block: Block, target: Target) -> Block:
+def mark_histograms(main: Block, target: Target) -> Block:
     """The scatters that only count their indices, as that of `jnp.bincount` does."""
+    return _marked(main, {})
+
+
+def _marked(block: Block, filled: dict[Value, int | None]) -> Block:
+    """`filled` has the one integer in each of some parameters. JAX hoists those out of scans."""
     producer = graph.producers(block.ops)
 
     def filling(value: Value) -> int | None:
-        while (op := producer.get(value)) and op.name in ("broadcast_in_dim", "convert", "reshape"):
-            value = op.operands[0]
-        return graph.integer_constant(value, producer) if value.size == 1 else None
+        while (op := producer.get(value)) and op.name in _KEEPING:
+            value = op.operands[op.results.index(value)]
+        return filled.get(
+            value, graph.integer_constant(value, producer) if value.size == 1 else None
+        )
 
     def marked(op: Op) -> Op:
+        if kind(op) is Kind.LOOP:
+            state = enumerate(zip(op.body.parameters, op.operands, strict=True))
+            fixed = {x: filling(y) for at, (x, y) in state if buffers.is_invariant(op, at)}
+            return op.with_body(_marked(op.body, fixed))
+        if kind(op) is Kind.BRANCH:
+            return dataclasses.replace(op, regions=tuple(_marked(x, {}) for x in op.regions))
         adds = op.name == "scatter" and op.get("combiner") == "add" and len(op.result.shape) == 1
         counts = adds and (filling(op.operands[0]), filling(op.operands[2])) == (0, 1)
         return op.with_attributes(is_histogram=1) if counts and op.result.size else op
