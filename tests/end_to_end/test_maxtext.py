@@ -9,15 +9,16 @@ import sys
 import numpy as np
 import pytest
 
-from helpers import ROOT, require
+from helpers import ROOT, podsim_command, require
 
 pytestmark = [pytest.mark.maxtext, pytest.mark.timeout(900)]
 
 BENCHMARK = [sys.executable, ROOT / "benchmarks/maxtext.py"]
 TRAIN = "maxtext.trainers.pre_train.train"
 
-TINY = """run_name=tiny dataset_type=synthetic enable_goodput_recording=False monitor_goodput=False
-    enable_tensorboard=False log_config=False jax_cache_dir= base_emb_dim=128 base_mlp_dim=256
+OFFLINE = """run_name=test dataset_type=synthetic enable_goodput_recording=False jax_cache_dir=
+    monitor_goodput=False enable_tensorboard=False log_config=False"""
+TINY = f"""{OFFLINE} base_emb_dim=128 base_mlp_dim=256
     base_num_decoder_layers=2 base_num_query_heads=2 base_num_kv_heads=2 head_dim=128
     vocab_size=512 max_target_length=128 per_device_batch_size=1 learning_rate=0.003
     learning_rate_schedule_steps=100 warmup_steps_fraction=0 async_checkpointing=False
@@ -68,3 +69,19 @@ def test_a_tiny_model_trains_as_on_the_cpu_and_goes_on_from_its_checkpoint(pytho
     step = next(x for x in json.loads(report.read_text())["programs"] if "train_step" in x["name"])
     assert any("splash" in kernel["name"] for kernel in step["kernels"])
     assert any(x["op"] == "ragged_all_to_all" for x in step["collectives"]) == bool(model)
+
+
+def test_maxtext_takes_the_settings_of_a_plan_and_about_its_time(python, tmp_path):
+    work = "--model", "mixtral-8x7b", "--batch", 64, "--seq-len", 4096, "--slice", "v5p-32"
+    best = json.loads(podsim_command("plan", *work, "--json").stdout)[0]
+    variable, _, _, _, *settings = best["maxtext"].split()
+    settings += [
+        *OFFLINE.split(),
+        f"base_output_directory={tmp_path}",
+        "enable_checkpointing=False",
+    ]
+    options = "--slice", "v5p-32", "--report", tmp_path / "r.json", "-m", TRAIN
+    flags = dict([variable.split("=", 1)])
+    output_of(python, "-m", "podsim", "estimate", *options, *settings, "steps=1", **flags)
+    step = json.loads((tmp_path / "r.json").read_text())["programs"][0]
+    assert step["seconds"] == pytest.approx(best["seconds"], rel=0.1)

@@ -112,9 +112,15 @@ def plan(
     slices = list(dict.fromkeys(parse_slice(name, num_slices, chip) for name in slice_names or ()))
     for note in models.left_out(config):
         say(f"note: {note}")
+    breadth = 2 if serve else 3  # A server's layers are unrolled, and so take longer to compile.
     try:
         found = search.search(
-            work, slices, lambda name: search.doublings(name, num_slices, chip), prices, _progress
+            work,
+            slices,
+            lambda name: search.doublings(name, num_slices, chip),
+            prices,
+            _progress,
+            breadth,
         )
     except search.NothingFits as error:
         say(str(error))

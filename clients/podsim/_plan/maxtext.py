@@ -111,7 +111,8 @@ def _remat(plan: Plan, config: Config) -> dict[str, object]:
 
 def _blocks(work: Training, plan: Plan, vmem_mib: int | None) -> dict[str, object]:
     block = _attention.block_size(work.length // plan.mesh.get("context", 1), None, vmem_mib)
-    is_fused = _attention.is_fused(work.length, block, work.config.window)
-    names = ["q", "kv", "q_dkv", "kv_dkv", *([] if is_fused else ["q_dq", "kv_dq"])]
-    blocks = {f"sa_block_{name}": block for name in names}
-    return {"attention": "flash", **blocks, "sa_use_fused_bwd_kernel": is_fused}
+    fused = _attention.fused_block(work.length, block, work.config.window, work.config.head_width)
+    blocks = {"q": block, "kv": block, "q_dkv": block, "kv_dkv": fused or block}
+    blocks |= {} if fused else {"q_dq": block}
+    named = {f"sa_block_{name}": size for name, size in blocks.items()}
+    return {"attention": "flash", **named, "sa_use_fused_bwd_kernel": bool(fused)}

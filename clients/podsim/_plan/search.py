@@ -16,7 +16,6 @@ Trial = tuple[Slice, Mesh]
 Families = Callable[[str], Iterator[Slice]]  # A generation's slices, smallest first.
 
 LEAST_FREE = 0.03  # Of the HBM. With less, a real compiler's own choices decide whether it fits.
-_SLICES_OF_A_GENERATION = 3
 
 
 class NothingFits(PodsimError):
@@ -43,8 +42,9 @@ def search(
     families: Families,
     prices: Mapping[str, float],
     progress: Callable[[list[Trial]], Iterable[Trial]] = list,
+    breadth: int = 3,
 ) -> list[Any]:
-    """The best plan is first. Without `slices`, it tries some of each generation with a price."""
+    """The best plan is first. Without `slices`, it tries `breadth` of each priced generation."""
     refusals: dict[Slice, Unsuitable] = {}
 
     def unless_refused(slice_: Slice, find: Callable[..., list[Any]], *more: Any) -> list[Any]:
@@ -57,7 +57,7 @@ def search(
     def likeliest(generation: str) -> Iterator[Trial]:
         each = ((x, unless_refused(x, work.meshes)) for x in families(generation))
         roomy = ((slice_, meshes[0]) for slice_, meshes in each if meshes)
-        return itertools.islice(roomy, _SLICES_OF_A_GENERATION)
+        return itertools.islice(roomy, breadth)
 
     if slices:
         trials = [(x, mesh) for x in slices for mesh in unless_refused(x, work.meshes)]

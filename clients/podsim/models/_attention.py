@@ -13,8 +13,8 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from podsim.models._setup import Setup
 
-_LEAST_BLOCK, _INNER_BLOCK = 128, 512
-_MOST_FUSED_BLOCKS = 8  # The fused backward kernel stores the queries' gradient for each.
+_LEAST_BLOCK, _INNER_BLOCK, _LARGEST_BLOCK = 128, 512, 2048
+_FUSED_BLOCKS = 8
 
 
 def balanced_order(length: int, devices: int) -> np.ndarray[Any, Any]:
@@ -39,13 +39,21 @@ def first_visible(position: Any, window: int | None, chunked: bool) -> Any:
 
 def block_size(length: int, window: int | None, vmem_mib: int | None) -> int:
     """For so many queries on a device."""
-    most = min(2048 if (vmem_mib or 0) >= 64 else 1024, max(window or length, _INNER_BLOCK))
+    most = min(
+        _LARGEST_BLOCK if (vmem_mib or 0) >= 64 else 1024, max(window or length, _INNER_BLOCK)
+    )
     return math.gcd(_padded(length), 1 << most.bit_length() - 1)
 
 
-def is_fused(length: int, block: int, window: int | None) -> bool:
-    """A fused backward kernel also visits the blocks that are outside a window."""
-    return length <= _MOST_FUSED_BLOCKS * block and length <= 2 * (window or length)
+def fused_block(length: int, block: int, window: int | None, width: int) -> int | None:
+    """The keys in a block of the fused backward kernel, or None if two kernels are better.
+
+    The fused one stores the queries' gradient for each block, and visits those outside a window too.
+    """
+    most = block * max(1, 512 // max(width, _LEAST_BLOCK)) if block == _LARGEST_BLOCK else block
+    while 2 * block <= most and length > _FUSED_BLOCKS * block and length % (2 * block) == 0:
+        block *= 2
+    return block if length <= min(2 * _FUSED_BLOCKS * block, 2 * (window or length)) else None
 
 
 def _padded(length: int) -> int:
@@ -113,17 +121,18 @@ def _kernel(length: int, heads: int, window: int | None, setup: Setup) -> Any:
     devices = setup.parts("queries")
     share = length // devices
     block = math.gcd(block_size(share, window, setup.vmem_mib), share)
-    inner, fused = min(block, _INNER_BLOCK), is_fused(length, block, window)
+    inner = min(block, _INNER_BLOCK)
+    fused = fused_block(length, block, window, setup.config.head_width)
     sizes = splash.BlockSizes(
         block_q=block,
         block_kv=block,
         block_kv_compute=inner,
         block_q_dkv=block,
-        block_kv_dkv=block,
+        block_kv_dkv=fused or block,
         block_kv_dkv_compute=inner,
         block_q_dq=None if fused else block,
         block_kv_dq=None if fused else block if (setup.vmem_mib or 0) >= 64 else inner,
-        use_fused_bwd_kernel=fused,
+        use_fused_bwd_kernel=bool(fused),
     )
     return splash.make_splash_mha(
         splash.MultiHeadMask([_Mask(length, devices, window, setup.config.chunked)] * heads),
