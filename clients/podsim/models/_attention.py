@@ -48,7 +48,7 @@ def block_size(length: int, window: int | None, vmem_mib: int | None) -> int:
 def fused_block(length: int, block: int, window: int | None, width: int) -> int | None:
     """The keys in a block of the fused backward kernel, or None if two kernels are better.
 
-    The fused one stores the queries' gradient for each block, and visits those outside a window too.
+    The fused one stores the queries' gradient for each block, and visits those outside a window.
     """
     most = block * max(1, 512 // max(width, _LEAST_BLOCK)) if block == _LARGEST_BLOCK else block
     while 2 * block <= most and length > _FUSED_BLOCKS * block and length % (2 * block) == 0:
