@@ -129,3 +129,21 @@ def test_a_bad_config_is_explained(tmp_path, old, new, complaint):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA).replace(old, new))
     with pytest.raises(podsim.PodsimError, match=complaint):
         models.load_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("described", "stored"),
+    [
+        (
+            {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+            ("int4", True),
+        ),
+        ({"config_groups": {"a": {"weights": {"type": "float", "num_bits": 8}}}}, ("fp8", False)),
+        ({"quant_method": "awq", "bits": 4, "ignore": ["vision_model.self_attn"]}, ("int4", False)),
+        ({"quant_method": "aqlm", "config_groups": 3}, ("unknown", False)),
+    ],
+)
+def test_a_file_says_how_its_weights_are_stored(described, stored):
+    fields = {"model_type": "gemma2", "sliding_window_size": 4096, "quantization_config": described}
+    storage = config_of(fields, "it").storage
+    assert (storage.type, "q" in storage.wide) == stored

@@ -48,6 +48,16 @@ def test_a_change_is_given_by_its_line_and_is_held_to_the_limits(reports):
         assert (result.returncode, f"past {option} 5" in result.stderr) == (3, True)
 
 
+def test_a_renamed_file_is_followed_and_a_new_program_must_fit(reports, tmp_path):
+    (new := tmp_path / "r.json").write_text(reports[1].read_text().replace("train.py", "main.py"))
+    assert "->" not in podsim_command("diff", reports[0], new).stdout
+    new.write_text(
+        new.read_text().replace("jit_step", "other").replace('"fits": true', '"fits": false', 1)
+    )
+    result = podsim_command("diff", reports[0], new, "--max-slowdown", 5)
+    assert (result.returncode, "other does not fit" in result.stderr) == (3, True)
+
+
 def test_a_step_under_a_new_name_is_still_held_to_the_limit(reports, tmp_path):
     renamed = tmp_path / "r.json"
     renamed.write_text(reports[2].read_text().replace("jit_step", "jit_other"), "utf-16")

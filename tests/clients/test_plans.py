@@ -156,8 +156,20 @@ def test_decoding_reads_each_weight_once_so_narrow_ones_are_quicker(tmp_path):
     stored = {"quantization_config": {"quant_method": "gptq", "bits": 8}, "attention_dropout": 0.1}
     narrow = estimated(tmp_path, SMALL | stored, *options)
     assert wide["hbm_traffic_bytes"] == pytest.approx(2 * (2 * 218e6 + 131e6), rel=0.03)
-    assert narrow["seconds"] == pytest.approx(wide["seconds"] / 2, rel=0.15)
+    assert narrow["hbm_traffic_bytes"] == pytest.approx(2 * 218e6 + 2 * 131e6, rel=0.03)
+    assert narrow["seconds"] < 0.7 * wide["seconds"]
     assert "attention_dropout" in narrow["assumptions"][-1]
+
+
+def test_one_token_reads_and_casts_only_its_own_experts(tmp_path):
+    fields = SMALL | {"model_type": "mixtral", "num_hidden_layers": 1, "num_local_experts": 64}
+
+    def in_experts(batch):
+        options = "--slice", "v6e-1", "--batch", batch, "--seq-len", 128, "--phase", "decode"
+        kernels = estimated(tmp_path, fields, *options, "--weights", "fp8")["kernels"]
+        return sum(each["seconds"] for each in kernels if each["name"] == "ragged_dot")
+
+    assert in_experts(128) / in_experts(1) == pytest.approx(63 / 2, rel=0.15)
 
 
 @pytest.mark.slow

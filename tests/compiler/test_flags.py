@@ -123,3 +123,9 @@ def test_flags_that_are_not_modelled_are_listed_once():
 def test_a_flag_with_a_bad_value_is_named(name, wanted):
     with pytest.raises(PodError, match=f"--{name} must be {wanted}.*'much'"):
         plan(jnp.sin, array(8), flags={name: "much"})
+
+
+def test_flags_are_read_in_each_of_abseils_forms(monkeypatch):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", " --noxla_a --xla_b 5 --xla_c  --xla_d=-1 --nothing\n")
+    expected = {"xla_a": "false", "xla_b": "5", "xla_c": "true", "xla_d": "-1", "nothing": "true"}
+    assert dict(plan(jnp.sin, array(8)).compiled.flags) == expected

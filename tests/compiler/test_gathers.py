@@ -131,3 +131,11 @@ def test_rows_that_an_iota_picks_stay_on_their_device():
     compiled = plan(chosen, *shapes, slice="v5e-4")
     assert compiled.collectives == []
     assert_close(first_result(compiled, x, choices), np.take_along_axis(x, choices, 1)[:8], 0)
+
+
+def test_a_collective_of_one_device_is_dropped():
+    mesh, x = mesh_of(a=1, b=4), normal(8, 8)
+    alone = per_device(lambda x: gather(lax.psum(x, "a")) + 1, mesh)
+    compiled = plan(alone, array(8, 8, dtype="f4", mesh=mesh, spec="b"), slice="v5e-4")
+    assert compiled.collectives == []
+    assert_close(first_result(compiled, x), x[:2] + 1, 0)

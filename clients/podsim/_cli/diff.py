@@ -81,16 +81,16 @@ def _figures(program: Program | None) -> object:
 
 def _describe_pair(pair: changes.Pair) -> Iterator[str]:
     old, new, program = pair.old, pair.new, pair.either
+    verdict = "" if program.fits else ", DOES NOT FIT"
     if not (old and new):
         figures = f"{format_time(program.seconds)}, {format_bytes(program.peak_hbm_bytes)}"
         runs = counted(program.executions, "execution")
-        yield f"{program.name} is {'new' if new else 'gone'}: {runs} of {figures}"
+        yield f"{program.name} is {'new' if new else 'gone'}: {runs} of {figures}{verdict}"
         return
     earlier = "" if old.executions == new.executions else f"{old.executions} -> "
     yield f"{new.name}, {earlier}{counted(new.executions, 'execution')}"
     yield f"  time     {_change(old.seconds, new.seconds, format_time)}"
     yield f"  waiting  {_change(old.exposed_comm_seconds, new.exposed_comm_seconds, format_time)}"
-    verdict = "" if new.fits else ", DOES NOT FIT"
     yield f"  HBM      {_change(old.peak_hbm_bytes, new.peak_hbm_bytes, format_bytes)}{verdict}"
     for title, rows in pair.rows().items():
         show = format_bytes if title == "memory" else format_time

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -51,6 +52,7 @@ def estimate(
     from podsim.models import load_config
 
     config, mesh = load_config(name), choices.mesh and _mesh(choices.mesh, slice_)
+    notes = left_out(config, length)
     if choices.phase == "train":
         refuse("--phase prefill or decode", weights=choices.weights, kv_cache=choices.kv_cache)
         kept = {x: getattr(choices, x).replace(",", " ").split() for x in ("save", "offload")}
@@ -62,10 +64,14 @@ def estimate(
             "training", remat=choices.remat != "full", save=choices.save, offload=choices.offload
         )
         model = served(config, choices.weights, choices.kv_cache, choices.precision)
-        sizes = mesh or serving.meshes_of(config, slice_)[0]
+        sizes = mesh or _with_replicas(serving.meshes_of(config, slice_)[0], batch)
+        if (used := math.prod(sizes.values())) < slice_.devices:
+            notes.append(
+                f"A batch of {batch} keeps only {used} of the {slice_.devices} devices busy."
+            )
         request = model.request(slice_, sizes, choices.phase, batch, length)
     report, trace = estimates.client().estimate_with_trace(request)
-    report.programs[0].assumptions.extend(left_out(config))
+    report.programs[0].assumptions.extend(notes)
     return report, trace
 
 
@@ -76,11 +82,19 @@ def served(config: "Config", weights: str | None, kv_cache: str | None, precisio
     return serving.Model(config, weights, kv_cache or "bf16", precision)
 
 
-def left_out(config: "Config") -> list[str]:
-    keys = ", ".join(config.left_out)
-    return (
-        [f"The model is its text decoder alone, without dropout: it lacks {keys}."] if keys else []
-    )
+def left_out(config: "Config", length: int) -> list[str]:
+    notes = []
+    if keys := ", ".join(config.left_out):
+        notes.append(f"The model is its text decoder alone, without dropout: it lacks {keys}.")
+    if 0 < config.positions < length:
+        notes.append(f"The model has {config.positions} learned positions, which are used again.")
+    return notes
+
+
+def _with_replicas(mesh: Mapping[str, int], batch: int) -> dict[str, int]:
+    """As many of them as divide the batch."""
+    across = math.gcd(mesh["dcn_data"], batch)
+    return {**mesh, "dcn_data": across, "data": math.gcd(mesh["data"], batch // across)}
 
 
 def refuse(use: str, **options: object) -> None:

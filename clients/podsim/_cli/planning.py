@@ -110,7 +110,7 @@ def plan(
             "Give --batch and --seq-len, or --serve with --prompt-len and --output-len."
         )
     slices = list(dict.fromkeys(parse_slice(name, num_slices, chip) for name in slice_names or ()))
-    for note in models.left_out(config):
+    for note in models.left_out(config, length or (prompt_len or 0) + (output_len or 0)):
         say(f"note: {note}")
     breadth = 2 if serve else 3  # A server's layers are unrolled, and so take longer to compile.
     try:

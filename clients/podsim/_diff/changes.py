@@ -95,8 +95,9 @@ def past_limits(found: list[Pair], slowdown: float | None, growth: float | None)
         if new.seconds * max(new.executions, 1) >= _LEAST_SHARE * total:
             times.append((new.name, old.seconds, new.seconds))
             sizes.append((new.name, old.peak_hbm_bytes, new.peak_hbm_bytes))
-        if old.fits and not new.fits and (slowdown, growth) != (None, None):
-            yield f"{new.name} no longer fits."
+    for pair in found if (slowdown, growth) != (None, None) else ():
+        if pair.new and not pair.new.fits and (not pair.old or pair.old.fits):
+            yield f"{pair.new.name} does not fit, and that is new."
     checks = (
         ("--max-slowdown", slowdown, times, format_time),
         ("--max-memory-growth", growth, sizes, format_bytes),

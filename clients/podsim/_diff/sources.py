@@ -43,6 +43,9 @@ def _same_files(old: list[str], new: list[str]) -> dict[str, str]:
     ):
         if length and first not in found and second not in found.values():
             found[first] = second
+    gone, added = set(old) - found.keys(), set(new) - set(found.values())
+    if len(gone) == len(added) == 1:  # It was renamed.
+        found[gone.pop()] = added.pop()
     return found
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,12 +10,14 @@ from jax.extend.mlir import ir
 
 from pod_proto import marks
 
+# As Abseil reads them: --name=value, --name value, --name and --noname.
+_FLAG = re.compile(r"-*(no(?=xla_))?([^\s=]+)(?:(?:=|\s+(?!-|xla_))(\S*))?")
+
 
 def mark(module: Any, options: Iterable[tuple[str, Any]]) -> None:
     """With LIBTPU_INIT_ARGS as it stands now. A jit's `compiler_options` override that."""
     flags = {}
-    for word in os.environ.get("LIBTPU_INIT_ARGS", "").split():
-        name, equals, text = word.lstrip("-").partition("=")
-        flags[name] = text.strip("'\"") if equals else "true"
+    for negation, name, text in _FLAG.findall(os.environ.get("LIBTPU_INIT_ARGS", "")):
+        flags[name] = text.strip("'\"") or str(not negation).lower()
     flags |= {name: str(x).lower() if isinstance(x, bool) else str(x) for name, x in options}
     module.operation.attributes[marks.FLAGS] = ir.StringAttr.get(json.dumps(flags), module.context)

@@ -46,16 +46,21 @@ _QUANTIZATION = {"fp8": "fp8_full", "int8": "int8"}
 def command(work: Training, plan: Plan, slice_: Slice) -> str:
     """It lacks what only the user knows: the run's name, its data and where its output goes."""
     vmem_mib = training.vmem_mib(slice_.chip)
+    length = work.length if "context" in plan.mesh else _attention.padded(work.length)
     flags = (
         f"LIBTPU_INIT_ARGS=--xla_tpu_scoped_vmem_limit_kib={1024 * vmem_mib} " if vmem_mib else ""
     )
-    found = _model(work.config) | {
-        "per_device_batch_size": f"{work.batch / slice_.devices:g}",
-        "max_target_length": work.length,
-    }
+    found = (
+        _model(work.config)
+        | _window(work.config)
+        | {
+            "per_device_batch_size": f"{work.batch / slice_.devices:g}",
+            "max_target_length": length,
+        }
+    )
     for axis, size in {"fsdp": 1, **plan.mesh}.items():
         found[f"{axis if axis == 'dcn_data' else f'ici_{axis}'}_parallelism"] = size
-    found |= _remat(plan, work.config) | _blocks(work, plan, vmem_mib)
+    found |= _remat(plan, work.config) | _blocks(work.config, length, plan, vmem_mib)
     if plan.precision in _QUANTIZATION:
         found |= {"quantization": _QUANTIZATION[plan.precision], "use_qwix_quantization": True}
     settings = " ".join(f"{key}={value}" for key, value in found.items())
@@ -79,8 +84,6 @@ def _model(config: Config) -> dict[str, object]:
         "vocab_size": config.vocabulary,
         "logits_via_embedding": config.tied,
     }
-    if config.window:
-        found["chunk_attn_window_size" if config.chunked else "sliding_window_size"] = config.window
     if experts := config.experts:
         found |= {"num_experts": experts.count, "num_experts_per_tok": experts.chosen}
         found |= {
@@ -89,12 +92,24 @@ def _model(config: Config) -> dict[str, object]:
         }
         if all(experts.layers):
             found["base_mlp_dim"] = experts.width
+        if config.family == "llama4_text" and any(experts.layers):
+            found["interleave_moe_layer_step"] = 1 + experts.layers.index(True)
     if config.latent and experts:
         rank, query_rank, rotary, value = dataclasses.astuple(config.latent)
         found |= {"kv_lora_rank": rank, "q_lora_rank": query_rank, "v_head_dim": value}
         found |= {"qk_rope_head_dim": rotary, "qk_nope_head_dim": config.head_width - rotary}
         found["first_num_dense_layers"] = experts.layers.count(False)
     return found
+
+
+def _window(config: Config) -> dict[str, object]:
+    """A family whose layers alternate has its pattern in MaxText's code."""
+    if not config.window:
+        return {}
+    if config.chunked:
+        return {"override_model_config": True, "chunk_attn_window_size": config.window}
+    kind = {"attention_type": "local_sliding"} if all(config.windowed) else {}
+    return {"override_model_config": True, "sliding_window_size": config.window, **kind}
 
 
 def _remat(plan: Plan, config: Config) -> dict[str, object]:
@@ -109,9 +124,9 @@ def _remat(plan: Plan, config: Config) -> dict[str, object]:
     return {"remat_policy": "custom" if tensors else "full", **tensors}
 
 
-def _blocks(work: Training, plan: Plan, vmem_mib: int | None) -> dict[str, object]:
-    block = _attention.block_size(work.length // plan.mesh.get("context", 1), None, vmem_mib)
-    fused = _attention.fused_block(work.length, block, work.config.window, work.config.head_width)
+def _blocks(config: Config, length: int, plan: Plan, vmem_mib: int | None) -> dict[str, object]:
+    block = _attention.block_size(length // plan.mesh.get("context", 1), config.window, vmem_mib)
+    fused = _attention.fused_block(length, block, config.window, config.head_width)
     blocks = {"q": block, "kv": block, "q_dkv": block, "kv_dkv": fused or block}
     blocks |= {} if fused else {"q_dq": block}
     named = {f"sa_block_{name}": size for name, size in blocks.items()}

@@ -17,7 +17,7 @@ from podsim._report import Report
 from podsim._sdk import estimates
 from podsim.models._config import Config
 from podsim.models._serving import Server, require_types
-from podsim.models._setup import for_serving, indivisible, require_batch
+from podsim.models._setup import require_batch
 
 _LARGEST_BATCH = 1 << 14  # Of one replica.
 _CLOSE = 0.03  # The batch is found to within this share.
@@ -25,16 +25,16 @@ _MOST_TRIALS = 6
 
 
 def stored_as(config: Config) -> str:
-    if config.stored_as == "unknown":
+    if config.storage.type == "unknown":
         raise PodsimError(
             "The model's quantization_config has a method that is not modelled. Say what its "
             "weights are with --weights."
         )
-    return config.stored_as
+    return config.storage.type
 
 
 def meshes_of(config: Config, slice_: Slice) -> list[Mesh]:
-    """With the largest replicas: that with the shortest expert axis, and that with the longest."""
+    """With the largest replicas, the two with the shortest expert axes, which split the most."""
     devices, found = slice_.devices // slice_.num_slices, []
     most = math.gcd(devices, config.experts.count) if config.experts else 1
     for expert in (size for size in range(most, 0, -1) if most % size == 0):
@@ -47,7 +47,7 @@ def meshes_of(config: Config, slice_: Slice) -> list[Mesh]:
     width = config.experts.width if config.experts else 0
     whole = [x for x in found if x["data"] == fewest]
     whole = [x for x in whole if width >= 128 * x["tensor"]] or whole[:1]
-    return [whole[-1], whole[0]] if len(whole) > 1 else [whole[0]]
+    return list(whole[::-1][:2])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,13 +94,8 @@ class Serving:
         require_batch(self.model.config, 1, self._capacity)
 
     def meshes(self, slice_: Slice) -> list[Mesh]:
-        config = self.model.config
-        dividing = (
-            x
-            for x in meshes_of(config, slice_)
-            if not indivisible(config, x, for_serving(config, x))
-        )
-        return [mesh for mesh in dividing if self._room(slice_, mesh) >= 1]
+        meshes = meshes_of(self.model.config, slice_)
+        return [mesh for mesh in meshes if self._room(slice_, mesh) >= 1]
 
     def plans(self, slice_: Slice, mesh: Mesh, prices: Mapping[str, float]) -> list[ServingPlan]:
         replicas = mesh["dcn_data"] * mesh["data"]

@@ -42,7 +42,7 @@ def block_size(length: int, window: int | None, vmem_mib: int | None) -> int:
     most = min(
         _LARGEST_BLOCK if (vmem_mib or 0) >= 64 else 1024, max(window or length, _INNER_BLOCK)
     )
-    return math.gcd(_padded(length), 1 << most.bit_length() - 1)
+    return math.gcd(length, 1 << most.bit_length() - 1)
 
 
 def fused_block(length: int, block: int, window: int | None, width: int) -> int | None:
@@ -56,7 +56,7 @@ def fused_block(length: int, block: int, window: int | None, width: int) -> int 
     return block if length <= min(2 * _FUSED_BLOCKS * block, 2 * (window or length)) else None
 
 
-def _padded(length: int) -> int:
+def padded(length: int) -> int:
     return length + -length % (_LEAST_BLOCK if length < 2 * _INNER_BLOCK else _INNER_BLOCK)
 
 
@@ -97,12 +97,12 @@ def attention(
 ) -> Array:
     """Of [batch, position, head, width], in `balanced_order`. Groups of heads may share k and v."""
     devices, length = setup.parts("queries"), q.shape[1]
-    padded = length if devices > 1 else _padded(length)
+    whole = length if devices > 1 else padded(length)
     window = window if window and window < length else None
-    kernel = _kernel(padded, q.shape[2] // setup.parts("columns"), window, setup)
+    kernel = _kernel(whole, q.shape[2] // setup.parts("columns"), window, setup)
 
     def attend(kernel: Any, sinks: Array | None, *arrays: Array) -> Array:
-        q, k, v = (jnp.pad(x, [(0, 0), (0, padded - length), (0, 0), (0, 0)]) for x in arrays)
+        q, k, v = (jnp.pad(x, [(0, 0), (0, whole - length), (0, 0), (0, 0)]) for x in arrays)
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
         if devices > 1:
             k, v = (
@@ -120,7 +120,7 @@ def attention(
 def _kernel(length: int, heads: int, window: int | None, setup: Setup) -> Any:
     devices = setup.parts("queries")
     share = length // devices
-    block = math.gcd(block_size(share, window, setup.vmem_mib), share)
+    block = block_size(share, window, setup.vmem_mib)
     inner = min(block, _INNER_BLOCK)
     fused = fused_block(length, block, window, setup.config.head_width)
     sizes = splash.BlockSizes(

@@ -41,6 +41,13 @@ class Latent:
     value_width: int
 
 
+class Storage(NamedTuple):
+    """How a model's weights were published."""
+
+    type: str
+    wide: frozenset[str] = frozenset()  # Matrices outside the experts that stayed in bf16.
+
+
 class Kind(NamedTuple):
     """What differs between a model's layers."""
 
@@ -77,7 +84,7 @@ class Config:
     logit_cap: float | None = None
 
     family: str = "llama"
-    stored_as: str = dataclasses.field(default="bf16", compare=False)  # Its published weights.
+    storage: Storage = dataclasses.field(default=Storage("bf16"), compare=False)
     left_out: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # Keys of its file.
 
     __module__ = "podsim.models"

@@ -16,10 +16,10 @@ from podsim.models._weights import Weights
 _SPLITS: dict[str, tuple[str | None, ...]] = {
     "router": (),
     "router_bias": (),
-    "down": ("experts", "expert_columns"),
+    "down": ("experts", "columns"),
     "down_bias": ("experts",),
-    **dict.fromkeys(("gate", "up"), ("experts", None, "expert_columns")),
-    **dict.fromkeys(("gate_bias", "up_bias"), ("experts", "expert_columns")),
+    **dict.fromkeys(("gate", "up"), ("experts", None, "columns")),
+    **dict.fromkeys(("gate_bias", "up_bias"), ("experts", "columns")),
 }
 
 
@@ -100,7 +100,7 @@ def _mlps(rows: Array, sizes: Array, weights: Weights, setup: Setup) -> Array:
         return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), y, 0)
 
     gate, up = (checkpoint_name(linear(rows, name), "mlp_in") for name in ("gate", "up"))
-    return linear(jax.nn.silu(gate) * up, "down", setup.parts("expert_columns"))
+    return linear(jax.nn.silu(gate) * up, "down", setup.parts("columns"))
 
 
 def _at_their_experts(

@@ -1,6 +1,7 @@
 """Makes a `Config` of the keys of a Hugging Face `config.json`."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
@@ -8,12 +9,12 @@ from typing import Any
 
 from chip_worker.hardware import brief
 from podsim._errors import PodsimError
-from podsim.models._config import LIMITS, Config, Experts, Latent, require_size
+from podsim.models._config import LIMITS, Config, Experts, Latent, Storage, require_size
 
 FAMILIES = tomllib.loads(resources.files(__package__).joinpath("families.toml").read_text())
 
 _TEXT_MODELS = {"gemma3": "gemma3_text", "kimi_k2": "deepseek_v3", "llama4": "llama4_text"}
-_FOR_ALL = {"head_dim": 0, "num_key_value_heads": 0, "tie_word_embeddings": False}
+_FOR_ALL = {"head_dim": 0, "num_key_value_heads": 0, "tie_word_embeddings": False, "layer_types": 0}
 _SYNONYMS = {
     "_sliding_window_pattern": "sliding_window_pattern",
     "n_embd": "hidden_size",
@@ -42,11 +43,19 @@ _STRUCTURAL = """add_cross_attention attention_chunk_size index_topk kv_lora_ran
 # Published files have these, so they are not refused. A report names them.
 _LEFT_OUT = """attention_dropout attn_pdrop audio_config embd_pdrop hidden_dropout
     num_nextn_predict_layers resid_pdrop router_jitter_noise vision_config""".split()  # noqa: SIM905
-_LISTS = ("layer_types", "mlp_only_layers", "moe_layers", "no_rope_layers")
-_KNOWN = {*_FOR_ALL, *_STRUCTURAL, *_LEFT_OUT, *_LISTS, "qk_head_dim"}.union(*FAMILIES.values())
+_KNOWN = {*_FOR_ALL, *_STRUCTURAL, *_LEFT_OUT, "qk_head_dim", "sliding_window_size"}.union(
+    *FAMILIES.values()
+)
 
 _WINDOWED = {"chunked_attention": True, "full_attention": False, "sliding_attention": True}
 _STORED_AS = {"fbgemm_fp8": "fp8", "fp8": "fp8", "mxfp4": "int4"}
+_TYPES = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
+_SKIPPING = ("ignore", "llm_int8_skip_modules", "modules_to_not_convert")
+# What a file may leave unquantised in the text model's layers, and the weights that that means.
+_MODULES = {
+    r"self_attn(?!\.\w*norm)": ("q", "k", "v", "out", "q_down", "kv_down"),
+    r"shared_expert|(mlp|feed_forward)\.(up|down)_proj": ("up", "gate", "down"),
+}
 _MOST_POSITIONS, _MOST_EXPERTS = 1 << 24, 1 << 14
 
 
@@ -89,7 +98,7 @@ def config_of(fields: Mapping[str, Any], origin: str) -> Config:
         attention_cap=keys.cap("attn_logit_softcapping"),
         logit_cap=keys.cap("final_logit_softcapping"),
         family=keys.family,
-        stored_as=_stored_as(keys),
+        storage=_storage(keys),
         left_out=tuple(key for key in _LEFT_OUT if keys.fields.get(key)),
         **_windows(keys, layers),
     )
@@ -168,17 +177,31 @@ def _windows(keys: "_Keys", layers: int) -> dict[str, Any]:
     return {"window": window, "windowed": tuple(windowed), "chunked": bool(chunk)}
 
 
-def _stored_as(keys: "_Keys") -> str:
-    """Other methods say how many bits they have, some of them deep inside."""
+def _storage(keys: "_Keys") -> Storage:
+    """Of its published weights. No method quantises the matrix of the logits."""
     if not (described := keys.fields.get("quantization_config")):
-        return "bf16"
-    if isinstance(described, dict):
-        if (method := str(described.get("quant_method"))) in _STORED_AS:
-            return _STORED_AS[method]
-        for bits in (4, 8):
-            if described.get("bits") == bits or described.get(f"load_in_{bits}bit"):
-                return f"int{bits}"
-    return "unknown"
+        return Storage("bf16")
+    if not isinstance(described, dict):
+        return Storage("unknown")
+    lists = (described[key] for key in _SKIPPING if isinstance(described.get(key), list))
+    skipped = " ".join(str(x) for each in lists for x in each if "vision" not in str(x))
+    wide = {
+        name for pattern, names in _MODULES.items() if re.search(pattern, skipped) for name in names
+    }
+    return Storage(_stored_type(described), frozenset({"unembedding", *wide}))
+
+
+def _stored_type(described: dict[str, Any]) -> str:
+    if (method := str(described.get("quant_method"))) in _STORED_AS:
+        return _STORED_AS[method]
+    try:  # As compressed-tensors has it.
+        (group,) = described["config_groups"].values()
+        return _TYPES[group["weights"]["type"], group["weights"]["num_bits"]]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        sizes = (
+            x for x in (4, 8) if described.get("bits") == x or described.get(f"load_in_{x}bit")
+        )
+        return next((f"int{bits}" for bits in sizes), "unknown")
 
 
 class _Keys:
@@ -238,7 +261,7 @@ class _Keys:
         return value and float(value)
 
     def items(self, key: str, kind: type) -> list[Any] | None:
-        value = self.fields.get(key)
+        value = self.fields.get(key) if key in self.defaults else None
         if value is None or (isinstance(value, list) and all(isinstance(x, kind) for x in value)):
             return value
         what = "numbers" if kind is int else "names"

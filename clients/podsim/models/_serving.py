@@ -47,7 +47,7 @@ class Server:
         abstract: bool = False,
     ) -> None:
         require_types(weights, kv_cache, precision)
-        devices, rules = _setup.make_mesh(mesh, abstract=abstract), _setup.for_serving(config, mesh)
+        devices, rules = _setup.make_mesh(mesh, abstract=abstract), _setup.FOR_SERVING
         _setup.require_division(config, mesh, rules)
         self._setup = Setup(config, devices, rules, dtype, precision)
         self._weights_type, self._cache_type = weights, kv_cache
@@ -137,8 +137,11 @@ class Server:
         return logits, {"length": positions[-1] + 1, "layers": updated}
 
     def _is_narrow(self, path: Any, weight: Weight) -> bool:
-        is_matrix = weight.fill is None and path[-1].key not in _ALWAYS_WIDE
-        return is_matrix and self._weights_type != "bf16"
+        name, published = path[-1].key, self._setup.config.storage
+        if self._weights_type == "bf16" or weight.fill is not None or name in _ALWAYS_WIDE:
+            return False
+        is_expert = weight.names[0] == "experts"
+        return is_expert or published.type != self._weights_type or name not in published.wide
 
     def _shaped(self, shape: tuple[int, ...], names: Any, type_name: str, axis: int) -> Any:
         def array(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -156,9 +159,10 @@ def _layout(config: Config) -> Weights:
 
 
 def require_types(weights: str, kv_cache: str, precision: str) -> None:
+    require_known("precision", [precision], PRECISIONS)
     require_known("type of weights", [weights], ["bf16", *NARROW])
     require_known("type of cache", [kv_cache], PRECISIONS)
-    if precision not in ("bf16", weights) or precision not in PRECISIONS:
+    if precision not in ("bf16", weights):
         raise PodsimError(
             f"A server's precision is bf16, or fp8 or int8 with weights of that type. It is "
             f"{precision!r}, and the weights are {weights}."

@@ -29,7 +29,15 @@ FOR_TRAINING: Rules = {
     "columns": ("tensor",),
     "experts": ("expert",),
     "expert_width": ("fsdp", "context"),
-    "expert_columns": ("tensor",),
+}
+
+# Every device of a replica has all its tokens.
+FOR_SERVING: Rules = {
+    **FOR_TRAINING,
+    "batch": ("dcn_data", "data", "fsdp"),
+    "queries": (),
+    "positions": (),
+    "width": ("fsdp",),
 }
 
 _LARGEST_BATCH = 2_000_000
@@ -38,21 +46,6 @@ _MOST_VALUES = 1 << 56  # In one array. XLA counts its bytes in an int64, and so
 _MOST_PRODUCTS = 1 << 60  # Of one device in one matmul. A trace counts its FLOPs in an int64.
 _MOST_DEVICES = 2 * MOST_CHIPS
 _MOST_ROWS = 1 << 30  # That a device sorts for its experts. They are counted in an int32.
-
-
-def for_serving(config: Config, mesh: Mesh) -> Rules:
-    """Every device of a replica has all its tokens. The `expert` axis splits the rest if it can."""
-    both = mesh.get("expert", 1) * mesh.get("tensor", 1)
-    return {
-        "batch": ("dcn_data", "data", "fsdp"),
-        "queries": (),
-        "positions": (),
-        "width": ("fsdp",),
-        "columns": ("tensor",) if config.heads % both else ("expert", "tensor"),
-        "experts": ("expert",),
-        "expert_width": ("fsdp",),
-        "expert_columns": ("tensor",),
-    }
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -126,5 +126,5 @@ def _experts(config: Config, experts: Experts) -> Weights:
     inward, outward = (number, config.width, experts.width), (number, experts.width, config.width)
     found = _linear("router", (config.width, number), ("width", None), has_bias)
     for name in ("up", "gate"):
-        found |= _linear(name, inward, ("experts", "expert_width", "expert_columns"), has_bias)
-    return found | _linear("down", outward, ("experts", "expert_columns", "expert_width"), has_bias)
+        found |= _linear(name, inward, ("experts", "expert_width", "columns"), has_bias)
+    return found | _linear("down", outward, ("experts", "columns", "expert_width"), has_bias)

@@ -102,11 +102,15 @@ def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
     inner = [op]
     if kind(op) is Kind.KERNEL:
         inner = [each for each in op.body.ops if kind(each) not in (Kind.COPY, Kind.VIEW)]
+    matmul, casts = graph.matmul_of(op), list(_operand_casts(inner))
     seconds = {each: _vector_cycles(each, chip) / (chip.clock_ghz * 1e9) for each in inner}
-    on_vector, casting = sum(seconds.values()), sum(seconds[x] for x in _operand_casts(inner))
+    for each in casts:
+        if matmul and each.results[0].size == matmul.operands[1].size:
+            seconds[each] *= mxu.visited_share(matmul)
+    on_vector, casting = sum(seconds.values()), sum(seconds[each] for each in casts)
     on_hbm = hbm_seconds(read, written, chip)
     flops, on_mxu, at_peak = 0, 0.0, 0.0
-    if matmul := graph.matmul_of(op):
+    if matmul:
         flops, on_mxu = mxu.product_of(matmul).flops, mxu_seconds(matmul, chip)
         if on_mxu:
             at_peak = flops / (mxu.peak_flops(chip) * mxu.speed(matmul, chip))

@@ -137,7 +137,15 @@ def _concatenate(op: Op, producer: Producers) -> Value | None:
     return next((value for value in op.operands if value.shape == op.result.shape), None)
 
 
+def _alone(op: Op, producer: Producers) -> Value | None:
+    """A collective over a mesh axis of size 1."""
+    if op["groups"].shape[1] > 1 or len(op.operands) > 1:
+        return None
+    return op.operands[0] if op.operands[0].dtype == op.result.dtype else None
+
+
 _RULES: dict[str, Rule] = {
+    **dict.fromkeys(("all_gather", "all_reduce", "all_to_all", "reduce_scatter"), _alone),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dynamic_slice": _whole_window,
