@@ -52,6 +52,23 @@ TARGETS = {"dense bf16": 0.06} | dict.fromkeys(["experts", "quantised", *APART.v
 MOST_BIAS, MOST_MEMORY_ERROR, LEAST_FREE = 0.05, 0.10, 0.03
 MOST_SECONDS = {"llama3.1-70b": 15, "deepseek3-671b": 30}  # Of podsim's own, wall-clock.
 
+# Runs that the reference transformer can repeat, with the options of `podsim estimate --model`.
+ON_HOST = "--offload layer_input,q,k,v,attn_out"
+TWINS = {
+    "deepseek2-16b_v5p-8_b96_s2048": "",
+    "deepseek3-671b_tpu7x-4x8x8_b4096_s4096_a": "--offload layer_input",
+    "deepseek3-671b_v5p-1024_b3072_s8192": "--offload layer_input,attn_out",
+    "gpt3-175b_v5p-1024_b2048_s2048_int8": "--precision int8 --mesh fsdp=64,tensor=8",
+    "gpt3-175b_v6e-256_b768_s2048": "",
+    "llama3.1-70b_tpu7x-4x4x4_b256_s8192": "--save context,q,k,v",
+    "llama3.1-70b_tpu7x-4x4x4_b256_s8192_fp8_a": "--save context,q,k,v --precision fp8",
+    "llama3.1-70b_tpu7x-4x8x8_b64_s131072_a": "--save context,q,k,v --mesh fsdp=64,context=8",
+    "llama3.1-8b_v6e-8_b24_s8192": ON_HOST,
+    "mixtral-8x7b_v5p-256_b4608_s4096": "",
+    "qwen3-8b_v6e-8_b8_s8192": ON_HOST,
+}
+MOST_DIFFERENCE = 0.10
+
 
 def digest(*parts):
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
@@ -236,6 +253,22 @@ def print_memory(rows, sizes):
             print(f"{size['id']:40}{ours / 2**30:6.1f} GiB for {theirs / 2**30:5.1f}, {verdict}")
 
 
+def print_twins(rows):
+    print("\nThe reference transformer, against podsim's estimate of MaxText:")
+    for row in (row for row in rows if row["id"] in TWINS):
+        report = CACHE / "twin.json"
+        sizes = f"--batch {row['global_batch']} --seq-len {row['seq_len']} {TWINS[row['id']]}"
+        words = f"estimate --slice {row['slice']} --model {row['model_name']} {sizes}".split()
+        report.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "podsim", *words, "--report", report]
+        subprocess.run(command, stderr=subprocess.DEVNULL, check=False)
+        (twin,) = json.loads(report.read_text())["programs"]
+        difference = twin["seconds"] / row["predicted"] - 1
+        verdict = judged(difference, MOST_DIFFERENCE)
+        agreement = "" if twin["fits"] == row["fits"] else ", and only one FITS"
+        print(f"{row['id']:50}{difference:+7.1%}, {verdict}{agreement}")
+
+
 def print_row(row):
     outcome = f"refused by MaxText. {row.get('refused', '')[:160]}"
     if row["predicted"] is not None:
@@ -282,6 +315,7 @@ def main():
     else:
         print_times(timed)
         print_memory(costed, sizes)
+        print_twins(timed)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,8 @@ class Training:
     batch: int
     length: int
     precisions: tuple[str, ...] = ("bf16",)
+    # Where the first mesh of a slice found room, the others start. They seldom need less HBM.
+    _first_policy: dict[Slice, int] = dataclasses.field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         require_batch(self.config, self.batch, self.length)
@@ -97,7 +99,7 @@ class Training:
     ) -> Plan | None:
         """The first policy that has room, or else the last that fits."""
         found, unforeseen, room = None, 0.0, (1 - search.LEAST_FREE) * slice_.chip.hbm_bytes
-        for policy in _POLICIES:
+        for policy in _POLICIES[self._first_policy.get(slice_, 0) :]:
             least = self._least_bytes(mesh, policy)
             if least + unforeseen > room and policy is not _POLICIES[-1]:
                 continue
@@ -107,6 +109,7 @@ class Training:
                 plan = plans.describe(slice_, mesh, report, self.batch * self.length, prices)
                 found = dataclasses.replace(plan, precision=precision, **policy)
             if search.has_room(report):
+                self._first_policy.setdefault(slice_, _POLICIES.index(policy))
                 break
             unforeseen = (report.programs[0].peak_hbm_bytes - least) / 2
         return found
