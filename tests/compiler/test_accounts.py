@@ -114,7 +114,7 @@ def test_the_lists_of_the_built_in_model_add_up():
     assert_adds_up(program)
     assert (program.kernels[0].name, program.kernels[0].unit) == ("dot_general", "mxu")
     assert all("podsim/models/" in kernel.source for kernel in program.kernels)
-    assert "state['weights']['layers']['up']" in {x.source for x in program.peak_arrays}
+    assert "state['weights']['stages'][0][0]['up']" in {x.source for x in program.peak_arrays}
 
 
 def test_kernels_add_up_over_executions_with_and_without_faults():

@@ -1,6 +1,7 @@
 """`podsim plan`."""
 
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -113,15 +114,9 @@ def plan(
     for note in models.left_out(config, length or (prompt_len or 0) + (output_len or 0)):
         say(f"note: {note}")
     breadth = 2 if serve else 3  # A server's layers are unrolled, and so take longer to compile.
+    families = functools.partial(search.doublings, num_slices=num_slices, chip_file=chip)
     try:
-        found = search.search(
-            work,
-            slices,
-            lambda name: search.doublings(name, num_slices, chip),
-            prices,
-            _progress,
-            breadth,
-        )
+        found = search.search(work, slices, families, prices, _progress, breadth)
     except search.NothingFits as error:
         say(str(error))
         if as_json:
@@ -130,9 +125,10 @@ def plan(
     rows = list(map(_fields, found))
     if report:
         options.write_report(report, frontier.render(model, rows, list(map(_fields, work.points))))
-    for row, each in zip(rows, () if serve else found, strict=False):
-        row |= _totals(each, found, total and total / (work.batch * work.length))
-        row["maxtext"] = maxtext.command(work, each, parse_slice(each.slice, num_slices, chip))
+    if not serve:
+        for row, each in zip(rows, found, strict=True):
+            row |= _totals(each, found, total and total / (work.batch * work.length))
+            row["maxtext"] = maxtext.command(work, each, parse_slice(each.slice, num_slices, chip))
     if as_json:
         print(json.dumps(rows, indent=2))
         return

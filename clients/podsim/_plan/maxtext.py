@@ -50,14 +50,9 @@ def command(work: Training, plan: Plan, slice_: Slice) -> str:
     flags = (
         f"LIBTPU_INIT_ARGS=--xla_tpu_scoped_vmem_limit_kib={1024 * vmem_mib} " if vmem_mib else ""
     )
-    found = (
-        _model(work.config)
-        | _window(work.config)
-        | {
-            "per_device_batch_size": f"{work.batch / slice_.devices:g}",
-            "max_target_length": length,
-        }
-    )
+    found = _model(work.config) | _window(work.config)
+    found["per_device_batch_size"] = f"{work.batch / slice_.devices:g}"
+    found["max_target_length"] = length
     for axis, size in {"fsdp": 1, **plan.mesh}.items():
         found[f"{axis if axis == 'dcn_data' else f'ici_{axis}'}_parallelism"] = size
     found |= _remat(plan, work.config) | _blocks(work.config, length, plan, vmem_mib)

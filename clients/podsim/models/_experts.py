@@ -25,22 +25,20 @@ _SPLITS: dict[str, tuple[str | None, ...]] = {
 
 def mixture(x: Array, weights: Weights, experts: Experts, setup: Setup) -> Array:
     """In training, tokens travel to their experts. A server's are on every device already."""
-    travels = "expert" in setup.rules["batch"]
+    travels, local = "expert" in setup.rules["batch"], experts.count // setup.parts("experts")
 
     def on_device(x: Array, weights: Weights) -> Array:
         tokens = x.reshape(-1, x.shape[-1])
         gates, chosen = _route(tokens, weights, experts)
         if not travels:  # The device's own experts come first.
-            chosen = (
-                chosen - lax.axis_index("expert") * experts.count // setup.parts("experts")
-            ) % experts.count
+            chosen = (chosen - local * lax.axis_index("expert")) % experts.count
         order = jnp.argsort(chosen.ravel())
         places, sizes = jnp.argsort(order), jnp.bincount(chosen.ravel(), length=experts.count)
         rows = _take(tokens, order // experts.chosen, places.reshape(chosen.shape))
         if travels and setup.parts("experts") > 1:
             rows = _at_their_experts(rows, sizes, weights, experts, setup)
         else:
-            rows = _mlps(rows, sizes[: experts.count // setup.parts("experts")], weights, setup)
+            rows = _mlps(rows, sizes[:local], weights, setup)
         rows = _take(rows, places, order[:, None]).reshape(*chosen.shape, -1)
         partial = (rows * gates[..., None]).sum(1).reshape(x.shape)
         if travels:
@@ -50,9 +48,7 @@ def mixture(x: Array, weights: Weights, experts: Experts, setup: Setup) -> Array
     def spec(name: str) -> Any:
         names = _SPLITS[name]
         if isinstance(weights[name], Quantised):  # Its scales have a single row.
-            return Quantised(
-                setup.spec(*names), setup.spec(*names[:1], *[None] * bool(names), *names[2:])
-            )
+            return Quantised(setup.spec(*names), setup.spec(names[0], None, *names[2:]))
         return setup.spec(*names)
 
     cast = {

@@ -133,9 +133,8 @@ class _Builder:
             raise unsupported(f"a `{op.name}` whose function reads outside arrays", op.source)
         for at, (builder, block) in enumerate(zip(builders, blocks, strict=True)):
             added = tuple(builder.captured.get(value) or value.like() for value in outside)
-            is_loop_body = (
-                op.name == "while" and at == 1
-            )  # It passes them on to the next iteration.
+            # A body passes them on to the next iteration.
+            is_loop_body = op.name == "while" and at == 1
             results = block.results + (added if is_loop_body else ())
             blocks[at] = Block(block.parameters + added, block.ops, results)
         carried = tuple(value.like() for value in outside if op.name == "while")

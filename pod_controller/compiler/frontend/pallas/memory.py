@@ -23,9 +23,8 @@ def _slice(b: Builder, view: Any, *operands: Value) -> Value:
 def _squeeze(b: Builder, view: Any, ref: Value) -> Value:
     result = b.like(view.result)
     kept, axes = list(result.shape), []
-    for axis in reversed(
-        range(len(ref.shape))
-    ):  # The last axes are tiled, so they stay if they can.
+    # The last axes are tiled, so they stay if they can.
+    for axis in reversed(range(len(ref.shape))):
         if kept and kept[-1] == ref.shape[axis]:
             kept.pop()
         else:
