@@ -45,7 +45,7 @@ def unsupported(what: str, source: str) -> PodError:
     return PodError(
         Code.UNIMPLEMENTED,
         f"podsim does not support {what}{used_at(source)}. Express it with other ops, or run that "
-        'part on the host, under jax.default_device(jax.devices("cpu")[0]).',
+        'part on the host: in JAX, under jax.default_device(jax.devices("cpu")[0]).',
     )
 
 

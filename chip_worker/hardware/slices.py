@@ -6,7 +6,7 @@ import json
 import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chip_worker.hardware.chips import Chip, generations
+from chip_worker.hardware.chips import Chip, HardwareError, generations
 from chip_worker.hardware.faults import CUT, LinkFaults
 
 if TYPE_CHECKING:
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # Geometry works alike on one index and on a NumPy array of them.
 Index = TypeVar("Index", int, Any)
+
+_CHIPS_OF_A_HOST = 4
 
 
 def _digits(index: Index, bases: tuple[int, ...]) -> tuple[Index, ...]:
@@ -68,6 +70,27 @@ class Slice:
             return *reversed(beyond), y // 2, x // 2
 
         return sorted(range(self.devices), key=host)
+
+    def devices_of_hosts(self, hosts: int) -> list[list[int]]:
+        """Each host's, if the chips are shared out evenly among so many."""
+        if hosts < 1 or self.chips % hosts:
+            usual = max(1, self.chips // _CHIPS_OF_A_HOST)
+            raise HardwareError(
+                f"{self.name} has {self.chips} chips, which {hosts} hosts cannot share evenly. "
+                f"Try {usual}, or another number that divides them."
+            )
+        devices, share = self.devices_by_host(), self.devices // hosts
+        return [sorted(devices[at : at + share]) for at in range(0, self.devices, share)]
+
+    def device_attributes(self, device: int) -> dict[str, int | tuple[int, ...]]:
+        """Under the names that a TPU's devices have them."""
+        core, *position, slice_index = self.device_position(device)
+        return {
+            "coords": (*position, 0)[:3],  # JAX expects three, even in 2D.
+            "core_on_chip": core,
+            "num_cores": self.chip.cores_per_device,
+            "slice_index": slice_index,
+        }
 
     def chip_of(self, device: int) -> int:
         return device // self.chip.devices

@@ -96,6 +96,22 @@ def _callback(op: Op, device: Device) -> Function:
     return callback
 
 
+def _rng(op: Op, device: Device) -> Function:
+    """It takes no seed. So that a script repeats, each starts afresh when its program is loaded."""
+    generator = np.random.default_rng(device.participant.partition)
+    shape, dtype = op.result.shape, op.result.dtype
+
+    def draw(first: Array, second: Array, *sides: Array) -> Array:
+        if op["rng_distribution"] == "NORMAL":
+            return np.asarray(generator.normal(float(first), float(second), shape)).astype(dtype)
+        if dtype.kind in "iu":
+            return np.asarray(generator.integers(first, second, shape)).astype(dtype)
+        numbers = np.asarray(generator.uniform(float(first), float(second), shape)).astype(dtype)
+        return np.where(numbers < second, numbers, first)  # Rounding may have reached the end.
+
+    return draw
+
+
 def _case(op: Op, device: Device) -> Function:
     branches = _prepare_regions(op, device)
 
@@ -150,6 +166,7 @@ OPS = {
     "fusion": Traits(None, Kind.KERNEL, Aliasing.OVERWRITES),
     PALLAS_CALL: Traits(None, Kind.PALLAS, effects=Effects.CALLS_OUT),
     "partition_id": Traits(_partition_id, Kind.CONSTANT, unit=Unit.NONE, needs_device=True),
+    "rng": Traits(_rng, Kind.OPAQUE, effects=Effects.CALLS_OUT, needs_device=True),
     "start": Traits(None, Kind.START, unit=Unit.DMA),
     "vector_loop": Traits(_vector_loop, Kind.KERNEL, needs_device=True),
     "while": Traits(_while, Kind.LOOP, Aliasing.OVERWRITES, unit=Unit.NONE, needs_device=True),

@@ -1,14 +1,49 @@
 """The environment variables that JAX needs to use a pod, and those that a script is given."""
 
+import dataclasses
+import json
 import os
+import re
 from collections.abc import MutableMapping
 
 PLATFORMS = "tpu,cpu"  # With the CPU, so that jax.devices("cpu") works as on a TPU's host.
 
 ADDRESS_VARIABLE = "PODSIM_ADDRESS"
 ESTIMATING_VARIABLE = "PODSIM_ESTIMATING"
+HOST_VARIABLE = "PODSIM_HOST"
 JOB_VARIABLE = "PODSIM_JOB"
+SLICE_VARIABLE = "PODSIM_SLICE"
 SYNCHRONOUS_VARIABLE = "PODSIM_SYNCHRONOUS"
+
+HOST_DEADLINE_SECONDS = 1800.0
+
+# As Abseil reads them: --name=value, --name value, --name and --noname.
+_FLAG = re.compile(r"-*(no(?=xla_))?([^\s=]+)(?:(?:=|\s+(?!-|xla_))(\S*))?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    """Which of a run's hosts a script stands for."""
+
+    run: str
+    index: int = 0
+    count: int = 1
+    deadline_seconds: float = HOST_DEADLINE_SECONDS
+    port: int = 0  # For the framework's own coordinator.
+    is_one_of_several: bool = False  # The user gave --processes, if only 1.
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def read(cls) -> "Host":
+        return cls(**json.loads(os.environ.get(HOST_VARIABLE, '{"run": ""}')))
+
+
+def compiler_flags() -> dict[str, str]:
+    """LIBTPU_INIT_ARGS as it stands now."""
+    found = _FLAG.findall(os.environ.get("LIBTPU_INIT_ARGS", ""))
+    return {name: text.strip("'\"") or str(not no).lower() for no, name, text in found}
 
 
 def job_at(address: str) -> str:

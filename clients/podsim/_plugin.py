@@ -1,5 +1,6 @@
-"""The JAX plugin. JAX calls it in every program, and it does nothing unless `podsim run` asks."""
+"""What JAX and torch_xla call in every program. It does nothing unless `podsim run` asks."""
 
+import importlib
 import os
 
 
@@ -9,3 +10,12 @@ def initialize() -> None:
         from podsim._jax import attachment
 
         attachment.register_unless_attached(address)
+
+
+def for_torch_xla() -> object:
+    """It must return a kind of device, though the one that it changes is torch_xla's own TPU."""
+    if "PODSIM_SLICE" in os.environ:
+        from podsim._frameworks import torch_xla
+
+        torch_xla.install()
+    return importlib.import_module("torch_xla.experimental.plugins").DevicePlugin()

@@ -21,6 +21,23 @@ _LEAST_RESHARDED_BYTES = 1 << 20
 
 _PASSED_ON = ("all_gather", "convert", "copy", "optimization_barrier", "reshape", "transpose")
 
+# For JAX, and for PyTorch.
+_ADVICE = {
+    "missing-donation": (
+        "If you no longer need those, donate them, as in jax.jit(step, donate_argnums=0).",
+        "Update tensors in place, and call torch_xla.sync() before you read any of them.",
+    ),
+    "replicated": (
+        "give them a PartitionSpec that divides them, as fsdp does.",
+        "use mark_sharding, or wrap the model in SpmdFullyShardedDataParallel.",
+    ),
+    "single-device": (
+        "Shard its arguments, and create large arrays already split, as with "
+        "jax.jit(init, out_shardings=...).",
+        "Use them all with torch_xla.runtime.use_spmd(), or with torch_xla.launch and collectives.",
+    ),
+}
+
 
 def examine(compiled: Compiled, main: Block, parts: Sequence[Part], slice_: Slice) -> list[Finding]:
     """`main` is the program before any pass."""
@@ -34,6 +51,11 @@ def examine(compiled: Compiled, main: Block, parts: Sequence[Part], slice_: Slic
         *_single_device(compiled, parts, slice_),
         *_resharded(main),
     ]
+
+
+def _advice(code: str, compiled: Compiled) -> str:
+    for_jax, for_torch = _ADVICE[code]
+    return for_torch if compiled.is_torch else for_jax
 
 
 def _core_ops(parts: Sequence[Part]) -> Iterator[tuple[Op, float]]:
@@ -155,7 +177,7 @@ def _undonated(compiled: Compiled, main: Block, slice_: Slice) -> Iterator[Findi
             code="missing-donation",
             message=f"{compiled.name} returns new versions of {len(ports)} argument(s), such as "
             f"{largest.name}, and holds the old ones too: {format_bytes(size)} on each device. "
-            "If you no longer need those, donate them, as in jax.jit(step, donate_argnums=0).",
+            + _advice("missing-donation", compiled),
             source=largest.source,
             bytes=size,
         )
@@ -174,14 +196,14 @@ def _replicated(compiled: Compiled, slice_: Slice) -> Iterator[Finding]:
     ports = max(whole, key=lambda ports: sum(map(_size, ports)))
     sizes = list(map(_size, ports))
     is_large = max(sizes, default=0) >= large_bytes(slice_) or sum(sizes) >= 8 * large_bytes(slice_)
-    if count > 1 and is_large:
+    if count > 1 and is_large and not compiled.is_replicated:  # A replica's batch is whole too.
         largest, wasted = max(ports, key=_size), sum(map(_size, ports)) * (count - 1) // count
         yield Finding(
             code="replicated",
             message=f"{len(ports)} large array(s), such as {largest.name or 'a result'} "
             f"({encoding.decode_type(largest.whole)}), are whole on each of {count} devices. "
-            f"Splitting them would save {format_bytes(wasted)} on each: give them a "
-            "PartitionSpec that divides them, as fsdp does.",
+            f"Splitting them would save {format_bytes(wasted)} on each: "
+            + _advice("replicated", compiled),
             source=largest.source,
             bytes=wasted,
         )
@@ -194,8 +216,7 @@ def _single_device(compiled: Compiled, parts: Sequence[Part], slice_: Slice) -> 
         yield Finding(
             code="single-device",
             message=f"{compiled.name} runs on 1 of {slice_.devices} devices, and takes "
-            f"{format_bytes(size)} there. Shard its arguments, and create large arrays already "
-            "split, as with jax.jit(init, out_shardings=...).",
+            f"{format_bytes(size)} there. {_advice('single-device', compiled)}",
             source=largest.source,
             bytes=size,
             seconds=sum(x.assumed_count * x.timeline.seconds for x in parts)

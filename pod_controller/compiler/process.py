@@ -43,7 +43,7 @@ class Compiler:
     async def _compile(self, request: CompileRequest) -> Compiled:
         async with self._turn:
             is_gone = self._process is None or self._process.returncode is not None
-            if is_gone or self._programs >= MOST_PROGRAMS:
+            if is_gone or self._programs + len(request.variants) >= MOST_PROGRAMS:
                 await self._replace()
             started = time.monotonic()
             reply = await self._ask(request)
@@ -71,7 +71,7 @@ class Compiler:
 
     async def _ask(self, request: CompileRequest) -> CompileReply:
         assert self._process and self._process.stdin and self._process.stdout
-        self._programs += 1
+        self._programs += 1 + len(request.variants)
         data = request.SerializeToString()
         try:
             async with asyncio.timeout(_DEADLINE_SECONDS):

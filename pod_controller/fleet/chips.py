@@ -153,7 +153,7 @@ class Chips(Engine):
             execution.on_counts([reply.parts for reply in replies], kernels)
 
         async def relay(number: int, device: int, call: Callback) -> None:
-            answer = await execution.call_host(call)
+            answer = await execution.call_host(device, call)
             processes[device].tell(
                 Command(answer=Command.Answer(run=number, device=device, callback=answer))
             )

@@ -70,11 +70,7 @@ async def _load(job: Job) -> tuple[Executable, list[Array], list[Array]]:
     except OSError as error:
         raise CannotGoOn(f"Its stored inputs cannot be read: {error}.") from None
     request = strategies.request_for(record.spec, module, job.runtime.slice, record.sharding)
-    executable = await job.runtime.load(request)
-    for warning in executable.compiled.warnings:
-        if warning not in job.status.notes:
-            job.note(warning)
-    return executable, initial, data
+    return await job.runtime.load(request), initial, data
 
 
 def _advice(job: Job) -> str:

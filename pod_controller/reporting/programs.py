@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from chip_worker.hardware import LinkFaults
 from pod_controller.reporting import breakdown
 from pod_controller.runtime.kernels import KernelParts, blend
+from pod_controller.runtime.shards import Executable
 from pod_controller.runtime.timing import Counts, Timing
 from pod_proto import report
 from pod_proto.compiler_pb2 import Compiled, Part
@@ -22,7 +23,7 @@ class ProgramRecord:
         self.compiled.CopyFrom(compiled)
         self.compiled.ClearField("program")
         self.faulty_timings: dict[LinkFaults, Timing] = {}
-        self._executions = 0
+        self._starts: collections.Counter[int] = collections.Counter()  # By its first device.
         self._needed_bytes = compiled.memory.peak_bytes
         self._assumptions = dict.fromkeys(compiled.assumptions)
         self._successes = 0
@@ -36,8 +37,13 @@ class ProgramRecord:
     def note_need(self, hbm_bytes: int) -> None:
         self._needed_bytes = max(self._needed_bytes, hbm_bytes)
 
-    def note_start(self) -> None:
-        self._executions += 1
+    @property
+    def _executions(self) -> int:
+        """Processes that each run it on a device of their own do so side by side."""
+        return max(self._starts.values(), default=0)
+
+    def note_start(self, executable: Executable) -> None:
+        self._starts[executable.devices[0]] += 1
 
     def note_assumption(self, text: str) -> None:
         self._assumptions[text] = None

@@ -57,7 +57,7 @@ class Recorder(Listener):
         self._overflows.setdefault(purpose, findings.overflow(message, arrays))
 
     def on_start(self, executable: Executable, peak_bytes: Mapping[int, int]) -> None:
-        self.record_of(executable).note_start()
+        self.record_of(executable).note_start(executable)
 
     def on_success(
         self, executable: Executable, timing: Timing, counts: Counts, kernels: KernelParts
@@ -120,7 +120,7 @@ def alone(executable: Executable, slice_: Slice) -> Recorder:
     compiled, recorder = executable.compiled, Recorder(slice_)
     recorder.on_compilation(executable)
     record = recorder.record_of(executable)
-    record.note_start()
+    record.note_start(executable)
     if len(compiled.parts) > 1:
         given = executable.request.arguments
         arguments = {

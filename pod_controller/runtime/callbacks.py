@@ -32,7 +32,7 @@ class Callbacks:
             self._calls.put_nowait(Callback(function=number, is_unused=True))
         self._unused &= called
 
-    async def call(self, call: Callback) -> Callback:
+    async def call(self, device: int, call: Callback) -> Callback:
         if not self._is_closed:
             call.id = next(self._ids)
             self._waiting[call.id] = answer = asyncio.Future[Callback]()

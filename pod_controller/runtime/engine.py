@@ -22,10 +22,10 @@ from pod_proto import channels
 from pod_proto.chip_pb2 import ChipStatus
 from pod_proto.program_pb2 import Callback
 
-CallHost = Callable[[Callback], Awaitable[Callback]]
+CallHost = Callable[[int, Callback], Awaitable[Callback]]  # It takes the device that calls.
 
 
-async def no_host(call: Callback) -> Callback:
+async def no_host(device: int, call: Callback) -> Callback:
     error = PodError(Code.FAILED_PRECONDITION, "A job outlives its client, and cannot call it.")
     return Callback(failure=error.to_proto())
 

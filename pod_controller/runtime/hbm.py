@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import format_bytes
+from pod_proto.pod_pb2 import DeviceMemory
 
 LISTED_ARRAYS = 5
 
@@ -57,6 +58,15 @@ class Hbm:
         largest = sorted(alive, key=lambda pair: -pair[0].size * pair[1])[:LISTED_ARRAYS]
         lines = [f"{count} x {array}" if count > 1 else str(array) for array, count in largest]
         return "".join(f"\n  {line}" for line in lines)
+
+    def to_proto(self) -> DeviceMemory:
+        return DeviceMemory(
+            used_bytes=self.used,
+            peak_bytes=self.peak,
+            limit_bytes=self.capacity,
+            allocations=self.allocations,
+            largest_allocation_bytes=self.largest_allocation,
+        )
 
     def note_peak(self, temporary_size: int) -> None:
         self.peak = max(self.peak, self.used + temporary_size)

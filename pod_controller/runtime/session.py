@@ -39,7 +39,7 @@ class Session:
     def __init__(self, runtime: Runtime, warn: Callable[[str], None]) -> None:
         self.runtime = runtime
         self.callbacks = Callbacks()
-        self._warn = warn
+        self.warn = warn
         self._arrays: dict[int, Sequence[Shard] | PodError] = {}
         self._executables: dict[int, Executable] = {}
         self._futures: dict[int, Outcome] = {}
@@ -77,19 +77,25 @@ class Session:
                 shard.release()
             raise
         array = [made[place] for place in range(len(devices))]
-        self._keep(result, array)
-        self._announce(array)
+        self.keep(result, array)
+        self._announce_array(array)
+
+    def put_shard(
+        self, result: int, device: int, memory_kind: str, value: Value, data: Awaitable[Array]
+    ) -> None:
+        """For a client that never says which of its shards belong together."""
+        self.keep(result, self.runtime.put([device], value, memory_kind, data))
 
     def assemble(self, result: int, sources: Sequence[int], *, copying: bool = False) -> None:
         """Joins arrays of one shard each. Unless it is `copying`, the result shares them."""
-        array = [self._array(handle)[0] for handle in sources]
-        self._announce(array)
-        self._keep(result, self._duplicate(array) if copying else array)
+        array = [self.array(handle)[0] for handle in sources]
+        self._announce_array(array)
+        self.keep(result, self._duplicate(array) if copying else array)
 
     def disassemble(self, results: Sequence[int], source: int) -> None:
         """Gives each shard a handle of its own."""
-        for handle, shard in zip(results, self._array(source), strict=True):
-            self._keep(handle, [shard])
+        for handle, shard in zip(results, self.array(source), strict=True):
+            self.keep(handle, [shard])
 
     def regroup(
         self,
@@ -100,10 +106,10 @@ class Session:
         copying: bool = False,
     ) -> None:
         """Makes each result of its `picks` from the sources. No shard changes its device."""
-        arrays = [self._array(handle) for handle in sources]
+        arrays = [self.array(handle) for handle in sources]
         for handle, chosen in zip(results, picks, strict=True):
             array = [arrays[pick.source][pick.shard] for pick in chosen]
-            self._keep(handle, self._duplicate(array) if copying else array)
+            self.keep(handle, self._duplicate(array) if copying else array)
 
     def copy(
         self,
@@ -115,25 +121,28 @@ class Session:
         may_share: bool = False,
     ) -> None:
         """By default to where the source is. If it `may_share`, such a copy is not made."""
-        array = self._array(source)
+        array = self.array(source)
         here = [shard.device for shard in array], array[0].memory_kind
         there = list(devices) or here[0], memory_kind or here[1]
         if here != there or not may_share:
             array = self.runtime.copy(self, array, *there)
-        self._keep(result, array)
+        self.keep(result, array)
 
     def devices_of(self, handle: int) -> list[int]:
-        return [shard.device for shard in self._array(handle)]
+        return [shard.device for shard in self.array(handle)]
 
     def fetch(self, handle: int) -> tuple[Value, Awaitable[list[bytes]]]:
         """The first shard, in row-major pieces. Deleting the array does not stop them."""
-        shard = self._array(handle)[0]
+        shard = self.array(handle)[0]
         return shard.value, self.runtime.engine.read(shard)
 
     def until_ready(self, handles: Iterable[int]) -> Awaitable[None]:
         """Raises if the arrays could not be made, or have been lost."""
-        shards = [shard for handle in handles for shard in self._array(handle)]
+        shards = [shard for handle in handles for shard in self.array(handle)]
         return self.runtime.engine.wait_until_ready(shards)
+
+    def knows(self, handle: int) -> bool:
+        return handle in self._arrays
 
     def is_deleted(self, handle: int) -> bool:
         array = self._arrays.get(handle)
@@ -155,19 +164,21 @@ class Session:
 
     async def compile(self, request: CompileRequest) -> int:
         executable = await self.runtime.load(request)
+        self.announce(executable)
+        self.callbacks.note_caller(executable)
+        handle = self.new_handle()
+        self._executables[handle] = executable
+        return handle
+
+    def announce(self, executable: Executable) -> None:
+        """Tells the listeners of a new program."""
         compiled = executable.compiled
-        for warning in compiled.warnings:
-            self._warn(warning)
         if any(part.flops for part in compiled.parts) and not compiled.is_eager:
             if compiled.name in self._compiled_names:
                 self.runtime.compiler.recompilations += 1
             self._compiled_names.add(compiled.name)
         for listener in self.runtime.listeners:
             listener.on_compilation(executable)
-        self.callbacks.note_caller(executable)
-        handle = self.new_handle()
-        self._executables[handle] = executable
-        return handle
 
     def executable(self, handle: int) -> Executable:
         if handle not in self._executables:
@@ -192,11 +203,11 @@ class Session:
         awaited under the handle `future`.
         """
         executable = self.executable(program)
-        inputs = [self._array(handle) for handle in arguments]
+        inputs = [self.array(handle) for handle in arguments]
         outputs, outcome = self.runtime.execute(self, executable, inputs, kept, self.callbacks.call)
         results = results or [self.new_handle() for _ in outputs]
         for handle, array in zip(results, outputs, strict=True):
-            self._keep(handle, array)
+            self.keep(handle, array)
         self.delete(arguments[at] for at in executable.donated if at not in kept)
         if future is not None:
             self._futures[future] = outcome
@@ -212,7 +223,7 @@ class Session:
         if outcome and (error := await first_failure([outcome])):
             raise error.copy()
 
-    def _array(self, handle: int) -> Sequence[Shard]:
+    def array(self, handle: int) -> Sequence[Shard]:
         array = self._arrays.get(handle)
         if isinstance(array, PodError):
             raise array.copy()
@@ -220,7 +231,7 @@ class Session:
             raise PodError(Code.INVALID_ARGUMENT, "The array has been deleted or donated.")
         return array
 
-    def _keep(self, handle: int, array: Sequence[Shard]) -> None:
+    def keep(self, handle: int, array: Sequence[Shard]) -> None:
         for shard in array:
             shard.hold()
         self._arrays[handle] = array
@@ -229,6 +240,6 @@ class Session:
         devices = [shard.device for shard in array]
         return self.runtime.copy(self, array, devices, array[0].memory_kind)
 
-    def _announce(self, array: Sequence[Shard]) -> None:
+    def _announce_array(self, array: Sequence[Shard]) -> None:
         for listener in self.runtime.listeners:
             listener.on_array(array)

@@ -120,6 +120,15 @@ class Executable:
         self.sent_to: set[ChipProcess] = set()
         self.loaded_on: set[ChipProcess] = set()
 
+    def moved_to(self, device: int) -> "Executable":
+        """A program of one device, for another. Reports count the two as one."""
+        compiled = Compiled()
+        compiled.CopyFrom(self.compiled)
+        compiled.devices[:] = [device]
+        moved = Executable(self.request, compiled)
+        moved.fingerprint = self.fingerprint
+        return moved
+
     def __del__(self) -> None:
         for chip in self.sent_to:
             chip.freed_programs.append(self.number)

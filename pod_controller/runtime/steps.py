@@ -22,7 +22,7 @@ class StepLimit:
         self.is_reached = False
         self._most = most
         self._on_reached = on_reached
-        self._repeats: collections.Counter[bytes] = collections.Counter()
+        self._repeats: collections.Counter[tuple[bytes, int]] = collections.Counter()
 
     def admit(
         self, executable: Executable, arguments: Sequence[Sequence[Shard]]
@@ -30,8 +30,9 @@ class StepLimit:
         """Returns the programs with matmuls that this execution's results descend from."""
         ancestry = frozenset().union(*(argument[0].ancestry for argument in arguments))
         if executable.fingerprint in ancestry:
-            self._repeats[executable.fingerprint] += 1
-            if self._repeats[executable.fingerprint] >= self._most:
+            step = executable.fingerprint, executable.devices[0]  # Replicas may each run it alone.
+            self._repeats[step] += 1
+            if self._repeats[step] >= self._most:
                 self.is_reached = True
                 self._on_reached()
                 raise OutOfSteps

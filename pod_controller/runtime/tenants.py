@@ -46,10 +46,13 @@ class Tenants:
                 if opening.job == job:
                     self.close(session)
 
-    def open(self, token: bytes, job: str, client: str, on_close: Callable[[], None]) -> Session:
-        """`on_close` is called once, whether the caller closes the session or its job ends."""
+    def check(self, token: bytes) -> None:
         if not hmac.compare_digest(token, self._token.encode()):
             raise PodError(Code.UNAUTHENTICATED, channels.WRONG_TOKEN)
+
+    def open(self, token: bytes, job: str, client: str, on_close: Callable[[], None]) -> Session:
+        """`on_close` is called once, whether the caller closes the session or its job ends."""
+        self.check(token)
         if job not in self._by_job:
             raise PodError(Code.FAILED_PRECONDITION, f"The turn of job {job} on this pod is over.")
         tenant = self._by_job[job]

@@ -72,14 +72,7 @@ class EstimatingService(pod_pb2_grpc.PodServicer):
             if not 0 <= request.device < (count := self._runtime.slice.devices):
                 message = f"There is no device {request.device}: this pod has 0 to {count - 1}."
                 raise PodError(Code.INVALID_ARGUMENT, message)
-            hbm = self._runtime.hbm[request.device]
-            return pod_pb2.DeviceMemory(
-                used_bytes=hbm.used,
-                peak_bytes=hbm.peak,
-                limit_bytes=hbm.capacity,
-                allocations=hbm.allocations,
-                largest_allocation_bytes=hbm.largest_allocation,
-            )
+            return self._runtime.hbm[request.device].to_proto()
 
     async def GetReport(self, request: pod_pb2.ReportRequest, context: Context) -> pod_pb2.Report:
         async with self._answering(context):

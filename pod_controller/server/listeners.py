@@ -10,10 +10,19 @@ from grpc_reflection.v1alpha import reflection
 
 from chip_worker.errors import Code, PodError
 from pod_controller.backends.ifrt.service import IfrtService
+from pod_controller.backends.pjrt.service import PjrtService
 from pod_controller.monitoring import prometheus, tpu_info
 from pod_controller.monitoring.snapshot import Monitor
 from pod_controller.runtime.tenants import Tenants
-from pod_proto import channels, ifrt_pb2, ifrt_pb2_grpc, pod_pb2, pod_pb2_grpc
+from pod_proto import (
+    channels,
+    ifrt_pb2,
+    ifrt_pb2_grpc,
+    pjrt_pb2,
+    pjrt_pb2_grpc,
+    pod_pb2,
+    pod_pb2_grpc,
+)
 from pod_proto.settings import Settings
 
 _USUAL_METRICS_PORT = 9464
@@ -53,9 +62,10 @@ async def grpc_server(
     """Call it after Ray has started: that forks, which can deadlock once gRPC has its threads."""
     server, checks = grpc.aio.server(options=_SERVER_OPTIONS), health.aio.HealthServicer()
     ifrt_pb2_grpc.add_GrpcIfrtServiceServicer_to_server(IfrtService(tenants), server)
+    pjrt_pb2_grpc.add_ProcessesServicer_to_server(PjrtService(tenants), server)
     pod_pb2_grpc.add_PodServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    files = (pod_pb2.DESCRIPTOR, ifrt_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR)
+    files = (pod_pb2.DESCRIPTOR, ifrt_pb2.DESCRIPTOR, pjrt_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR)
     names = [each.full_name for file in files for each in file.services_by_name.values()]
     reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
     for name in ("", *names):

@@ -60,7 +60,11 @@ def credentials(token: str) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),)
 
 
-def is_authorized(metadata: Iterable[Any] | None, token: str) -> bool:
-    ((name, expected),) = credentials(token)
+def presented_token(metadata: Iterable[Any] | None) -> bytes:
+    ((name, prefix),) = credentials("")
     presented = str(dict(metadata or ()).get(name, ""))
-    return hmac.compare_digest(presented.encode(), expected.encode())
+    return presented.removeprefix(prefix).encode() if presented.startswith(prefix) else b""
+
+
+def is_authorized(metadata: Iterable[Any] | None, token: str) -> bool:
+    return hmac.compare_digest(presented_token(metadata), token.encode())

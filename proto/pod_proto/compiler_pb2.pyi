@@ -167,6 +167,57 @@ class StepLayout(_message.Message):
 Global___StepLayout: _TypeAlias = StepLayout  # noqa: Y015
 
 @_typing.final
+class Variant(_message.Message):
+    """What some replicas run, where the others run something else with the same collectives."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODULE_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    module: _builtins.bytes
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        module: _builtins.bytes = ...,
+        replicas: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["module", b"module", "replicas", b"replicas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Variant: _TypeAlias = Variant  # noqa: Y015
+
+@_typing.final
+class Places(_message.Message):
+    """Where a variant's own are, among those of the program that all replicas then run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        parameters: _abc.Iterable[_builtins.int] | None = ...,
+        results: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parameters", b"parameters", "results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Places: _TypeAlias = Places  # noqa: Y015
+
+@_typing.final
 class CompileRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -191,6 +242,26 @@ class CompileRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FlagsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODULE_FIELD_NUMBER: _builtins.int
     SLICE_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
@@ -201,13 +272,26 @@ class CompileRequest(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     IS_IEEE_FIELD_NUMBER: _builtins.int
+    IS_HLO_FIELD_NUMBER: _builtins.int
+    IS_REPLICATED_FIELD_NUMBER: _builtins.int
+    VARIANTS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    FLAGS_FIELD_NUMBER: _builtins.int
+    WANTS_IDENTITY_FIELD_NUMBER: _builtins.int
     module: _builtins.bytes
-    """A portable StableHLO artifact."""
+    """A portable StableHLO artifact, unless it `is_hlo`."""
     slice: _builtins.str
     """See Slice.to_json."""
     use_shardy: _builtins.bool
     is_ieee: _builtins.bool
     """The pod's arithmetic: see settings.py."""
+    is_hlo: _builtins.bool
+    """An HloModuleProto, as torch_xla sends."""
+    is_replicated: _builtins.bool
+    """Then `devices` are replicas, which each run all of the module."""
+    name: _builtins.str
+    """In place of the module's own."""
+    wants_identity: _builtins.bool
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each partition. If there are none, `mesh` is placed."""
@@ -224,6 +308,14 @@ class CompileRequest(_message.Message):
     def arguments(self) -> _containers.MessageMap[_builtins.str, _program_pb2.Tensor]:
         """The small ones by name, for an estimate of one call."""
 
+    @_builtins.property
+    def variants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Variant]:
+        """Those beside `module`, which the other replicas run."""
+
+    @_builtins.property
+    def flags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Those in the module override these."""
+
     def __init__(
         self,
         *,
@@ -237,10 +329,16 @@ class CompileRequest(_message.Message):
         step: Global___Step | None = ...,
         arguments: _abc.Mapping[_builtins.str, _program_pb2.Tensor] | None = ...,
         is_ieee: _builtins.bool = ...,
+        is_hlo: _builtins.bool = ...,
+        is_replicated: _builtins.bool = ...,
+        variants: _abc.Iterable[Global___Variant] | None = ...,
+        name: _builtins.str = ...,
+        flags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        wants_identity: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "devices", b"devices", "is_ieee", b"is_ieee", "mesh", b"mesh", "module", b"module", "propagate_to_parameters", b"propagate_to_parameters", "propagate_to_results", b"propagate_to_results", "slice", b"slice", "step", b"step", "use_shardy", b"use_shardy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "devices", b"devices", "flags", b"flags", "is_hlo", b"is_hlo", "is_ieee", b"is_ieee", "is_replicated", b"is_replicated", "mesh", b"mesh", "module", b"module", "name", b"name", "propagate_to_parameters", b"propagate_to_parameters", "propagate_to_results", b"propagate_to_results", "slice", b"slice", "step", b"step", "use_shardy", b"use_shardy", "variants", b"variants", "wants_identity", b"wants_identity"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -671,7 +769,6 @@ class Compiled(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
-    WARNINGS_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
     ASSUMPTIONS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
@@ -683,6 +780,10 @@ class Compiled(_message.Message):
     IS_IEEE_FIELD_NUMBER: _builtins.int
     FLAGS_FIELD_NUMBER: _builtins.int
     POWER_SHARE_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    IS_TORCH_FIELD_NUMBER: _builtins.int
+    IS_REPLICATED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     program: _builtins.bytes
     """A Program, which the controller passes on unopened."""
@@ -691,14 +792,16 @@ class Compiled(_message.Message):
     """As in the request."""
     power_share: _builtins.float
     """Of their rate, that the MXUs keep through this program."""
+    identity: _builtins.bytes
+    """The same for modules that differ only in their source lines."""
+    is_torch: _builtins.bool
+    is_replicated: _builtins.bool
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
     def memory(self) -> Global___MemoryPlan: ...
-    @_builtins.property
-    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -723,6 +826,10 @@ class Compiled(_message.Message):
     def flags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Those for the TPU's compiler, without their dashes."""
 
+    @_builtins.property
+    def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___Places]:
+        """Of the request's module, and then of each of its variants."""
+
     def __init__(
         self,
         *,
@@ -731,7 +838,6 @@ class Compiled(_message.Message):
         parameters: _abc.Iterable[Global___Port] | None = ...,
         results: _abc.Iterable[Global___Port] | None = ...,
         memory: Global___MemoryPlan | None = ...,
-        warnings: _abc.Iterable[_builtins.str] | None = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
         assumptions: _abc.Iterable[_builtins.str] | None = ...,
         devices: _abc.Iterable[_builtins.int] | None = ...,
@@ -743,10 +849,14 @@ class Compiled(_message.Message):
         is_ieee: _builtins.bool = ...,
         flags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         power_share: _builtins.float = ...,
+        identity: _builtins.bytes = ...,
+        places: _abc.Iterable[Global___Places] | None = ...,
+        is_torch: _builtins.bool = ...,
+        is_replicated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cannot_run", b"cannot_run", "layout", b"layout", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "flags", b"flags", "host_functions", b"host_functions", "is_eager", b"is_eager", "is_ieee", b"is_ieee", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "power_share", b"power_share", "program", b"program", "results", b"results", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumptions", b"assumptions", "cannot_run", b"cannot_run", "devices", b"devices", "findings", b"findings", "flags", b"flags", "host_functions", b"host_functions", "identity", b"identity", "is_eager", b"is_eager", "is_ieee", b"is_ieee", "is_replicated", b"is_replicated", "is_torch", b"is_torch", "layout", b"layout", "memory", b"memory", "name", b"name", "parameters", b"parameters", "parts", b"parts", "places", b"places", "power_share", b"power_share", "program", b"program", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,6 +12,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from pod_proto import xla_pb2 as _xla_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -615,80 +616,13 @@ Global___RemapPlan: _TypeAlias = RemapPlan  # noqa: Y015
 class CompileOptions(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class Assignment(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        PARTITIONS_FIELD_NUMBER: _builtins.int
-        @_builtins.property
-        def partitions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Integers]:
-            """Each lists its replicas' devices."""
-
-        def __init__(
-            self,
-            *,
-            partitions: _abc.Iterable[Global___Integers] | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["partitions", b"partitions"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
-    class Build(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        ASSIGNMENT_FIELD_NUMBER: _builtins.int
-        PROPAGATE_TO_RESULTS_FIELD_NUMBER: _builtins.int
-        PROPAGATE_TO_PARAMETERS_FIELD_NUMBER: _builtins.int
-        USE_SHARDY_FIELD_NUMBER: _builtins.int
-        use_shardy: _builtins.bool
-        @_builtins.property
-        def assignment(self) -> Global___CompileOptions.Assignment: ...
-        @_builtins.property
-        def propagate_to_results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]: ...
-        @_builtins.property
-        def propagate_to_parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]: ...
-        def __init__(
-            self,
-            *,
-            assignment: Global___CompileOptions.Assignment | None = ...,
-            propagate_to_results: _abc.Iterable[_builtins.bool] | None = ...,
-            propagate_to_parameters: _abc.Iterable[_builtins.bool] | None = ...,
-            use_shardy: _builtins.bool = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "propagate_to_parameters", b"propagate_to_parameters", "propagate_to_results", b"propagate_to_results", "use_shardy", b"use_shardy"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
-    class Xla(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        BUILD_FIELD_NUMBER: _builtins.int
-        @_builtins.property
-        def build(self) -> Global___CompileOptions.Build: ...
-        def __init__(
-            self,
-            *,
-            build: Global___CompileOptions.Build | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["build", b"build"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     XLA_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def xla(self) -> Global___CompileOptions.Xla: ...
+    def xla(self) -> _xla_pb2.CompileOptions: ...
     def __init__(
         self,
         *,
-        xla: Global___CompileOptions.Xla | None = ...,
+        xla: _xla_pb2.CompileOptions | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["xla", b"xla"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

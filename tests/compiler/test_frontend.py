@@ -15,8 +15,8 @@ from chip_worker.ir import encoding
 from chip_worker.ops import collectives
 from pod_controller.compiler import worker
 from pod_controller.compiler.frontend import importer, partition, repairs, sources
+from pod_controller.compiler.frontend.canonical import Grid
 from pod_proto.compiler_pb2 import CompileRequest
-from podsim._sdk import estimates
 
 
 def compile_sharded(function, shape, *spec, **sizes):
@@ -56,23 +56,6 @@ def test_an_ordinary_program_needs_no_repair(monkeypatch):
     assert compile_sharded(step, (8, 4, 16), "a", None, "b", a=4, b=2).parts == repaired.parts
 
 
-@pytest.mark.parametrize("asks_for_shardy", [True, False])
-def test_what_cannot_be_repaired_without_shardy_is_named(asks_for_shardy):
-    def scatter(x):
-        return x.at[x[:, 0].astype(int)].add(1)
-
-    rows = jax.NamedSharding(AbstractMesh((4,), ("a",), (AxisType.Auto,)), jax.P("a"))
-    x = jax.ShapeDtypeStruct((8, 4), jnp.float32, sharding=rows)
-    jax.config.update("jax_use_shardy_partitioner", asks_for_shardy)
-    try:
-        request = estimates.request_on_mesh(scatter, [x], parse_slice("v5e-4"))
-    finally:
-        jax.config.update("jax_use_shardy_partitioner", True)
-    warnings = worker.compile_program(request).warnings
-    assert request.use_shardy == (asks_for_shardy or jax.__version_info__ >= (0, 12))
-    assert any(f"the scatter at {__file__}" in each for each in warnings) != request.use_shardy
-
-
 @pytest.mark.parametrize("spec", [("a",), ("a", "b")])
 def test_a_depthwise_convolution_and_its_gradients_move_only_the_kernel(spec):
     def gradients(x):
@@ -90,7 +73,7 @@ def test_a_depthwise_convolution_and_its_gradients_move_only_the_kernel(spec):
 
 def import_text(text, partitions=1):
     with make_ir_context():
-        return importer.import_module(ir.Module.parse(text), partitions)
+        return importer.import_module(ir.Module.parse(text), Grid(partitions))
 
 
 @pytest.mark.parametrize(

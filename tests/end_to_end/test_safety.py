@@ -1,9 +1,6 @@
 """A pod keeps to this machine and to its owner, and leaves nothing behind."""
 
-import contextlib
 import os
-import re
-import shutil
 import signal
 import stat
 import subprocess
@@ -28,7 +25,6 @@ from helpers import (
     is_alive,
     make_mesh,
     put,
-    require,
     write_script,
 )
 from pod_proto import (
@@ -37,14 +33,10 @@ from pod_proto import (
     chip_pb2_grpc,
     ifrt_pb2,
     ifrt_pb2_grpc,
+    pjrt_pb2,
     pod_pb2,
 )
-
-LOOPBACK = re.compile(r"(::ffff:)?127\.\d+\.\d+\.\d+|::1")
-
-
-def listening(process):
-    return [link.laddr for link in process.net_connections() if link.status == psutil.CONN_LISTEN]
+from safety import LOOPBACK, contacts_beyond_loopback, killed_afterwards, listening
 
 
 def refusal(call):
@@ -57,8 +49,9 @@ def refusal(call):
 def test_the_pod_api_and_chips_need_the_token(pod, metadata):
     options, denied = {"metadata": metadata, "timeout": 10}, grpc.StatusCode.UNAUTHENTICATED
     with grpc.insecure_channel(pod.address, channels.OPTIONS) as channel:
-        for method in pod_pb2.DESCRIPTOR.services_by_name["Pod"].methods:
-            call = channel.stream_stream(f"/podsim.Pod/{method.name}")
+        services = [x for y in (pod_pb2, pjrt_pb2) for x in y.DESCRIPTOR.services_by_name.values()]
+        for method in (method for service in services for method in service.methods):
+            call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
             assert refusal(lambda call=call: list(call(iter([b""]), **options))) == denied
 
     def answers(port):
@@ -151,37 +144,21 @@ def test_two_pods_at_once(pod, small_pod):
         assert float(put(np.ones(8, np.float32), make_mesh(a=8), "a").sum()) == 8
 
 
-def loopback_namespace():
-    """A command prefix under which nothing can leave the machine, if one can be made here."""
-    inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    for unshare in (["unshare", "-n"], ["unshare", "-rn"]) if shutil.which("unshare") else ():
-        if subprocess.run([*unshare, *inside, "true"], capture_output=True).returncode == 0:
-            return [*unshare, *inside]
-    return None
-
-
 @pytest.mark.slow
-def test_a_pod_contacts_nothing_beyond_loopback(tmp_path):
-    namespace = loopback_namespace()
-    require(namespace and shutil.which("strace"), "strace, ip and the right to make a namespace")
+@pytest.mark.parametrize("hosts", [(), ("--processes", "2")], ids=["one process", "two"])
+def test_a_pod_contacts_nothing_beyond_loopback(tmp_path, hosts):
     script = write_script(
         tmp_path,
         """
         import time, jax
         jax.distributed.initialize()
-        print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jax.numpy.ones(2)))
+        ones = jax.numpy.ones(jax.local_device_count())
+        print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(ones).tolist()[0])
         time.sleep(5)  # Ray's helpers start their own business a little later.
         """,
     )
-    calls = "trace=connect,sendto,sendmsg,sendmmsg"
-    strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", tmp_path / "calls"]
-    command = [*namespace, *strace, *PODSIM, "run", "--slice", "v5e:2x1", script]
-    assert subprocess.check_output(command, text=True) == "[2. 2.]\n"
-    pattern = r'port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
-    targets = set(re.findall(pattern, (tmp_path / "calls").read_text()))
-    assert targets
-    # A question to a name server on loopback would be passed on.
-    assert [(port, ip) for port, ip in targets if port == "53" or not LOOPBACK.fullmatch(ip)] == []
+    output, contacts = contacts_beyond_loopback(tmp_path, "--slice", "v5e:2x1", *hosts, script)
+    assert (output.count("2.0\n"), contacts) == (2 if hosts else 1, [])
 
 
 def kill_member(family, module):
@@ -225,11 +202,34 @@ def test_nothing_is_left_behind(tmp_path, ending):
         assert len(family) > 5
         assert folder.exists()
         end(command, family)
-        try:
+        with killed_afterwards(family):
             eventually(lambda: not any(map(is_alive, family)) and not folder.exists(), seconds=10)
-        finally:
-            for process in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
     assert status in (command.returncode, None)
     assert set(Path("/dev/shm").glob("*")) <= shared_memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["Ctrl-C", "SIGKILL"])
+def test_hosts_listen_on_loopback_alone_and_are_not_left_behind(tmp_path, ending):
+    script = write_script(
+        tmp_path,
+        """
+        import jax
+        jax.distributed.initialize()
+        print(jax.numpy.ones(2).sum())
+        while True:
+            jax.numpy.ones(2).sum().block_until_ready()
+        """,
+    )
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    arguments = [*PODSIM, "run", "--slice", "v5e:2x1", "--processes", "2", script]
+    with subprocess.Popen(arguments, start_new_session=True, stdout=subprocess.PIPE) as command:
+        assert all(command.stdout.readline().endswith(b"] 2.0\n") for _ in range(2))
+        family = psutil.Process(command.pid).children(recursive=True)
+        end, status = ENDINGS[ending]
+        with killed_afterwards(family):
+            addresses = [address.ip for process in family for address in listening(process)]
+            assert all(map(LOOPBACK.fullmatch, addresses)), addresses
+            end(command, family)
+            eventually(lambda: not any(map(is_alive, family)), seconds=10)
+    assert command.returncode == status

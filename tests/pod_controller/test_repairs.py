@@ -8,7 +8,15 @@ from jax import lax
 
 from helpers import assert_close, make_mesh, put, run_on
 
-pytestmark = pytest.mark.usefixtures("pod")
+
+@pytest.fixture(autouse=True, params=["shardy", "gspmd"])
+def propagation(request, pod):
+    """torch_xla uses the older one."""
+    if request.param == "gspmd" and jax.__version_info__ >= (0, 12):
+        pytest.skip("this JAX lowers for Shardy alone")
+    jax.config.update("jax_use_shardy_partitioner", request.param == "shardy")
+    yield
+    jax.config.update("jax_use_shardy_partitioner", True)
 
 
 def counting(*shape):

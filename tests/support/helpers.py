@@ -138,6 +138,13 @@ def write_script(folder, text, name="script.py"):
     return str(path)
 
 
+def line_of(place, mark):
+    """The one line with `mark` in it, of a file or of what `write_script` put in a folder."""
+    file = place / "script.py" if place.is_dir() else place
+    (number,) = [at for at, line in enumerate(file.read_text().splitlines(), 1) if mark in line]
+    return f"{file}:{number}"
+
+
 def podsim_command(*arguments, encoding="utf-8"):
     """As `podsim_process`, but in this process, which has imported everything already."""
     words, handler, status = list(map(str, arguments)), signal.getsignal(signal.SIGTERM), 0

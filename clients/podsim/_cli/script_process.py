@@ -1,31 +1,60 @@
-"""Runs a user's script, in a process of its own, against a pod."""
+"""Runs a user's script, in a process of its own or one for each host, against a pod."""
 
 import contextlib
+import dataclasses
 import importlib.machinery
 import importlib.util
 import os
 import queue
+import secrets
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from typing import Any
 
+import psutil
+
+from chip_worker.hardware import Slice, format_bytes
+from pod_proto import channels
 from pod_proto.job_pb2 import JobStatus
 from pod_proto.pod_pb2 import ScriptEvent
 from podsim import _environment
+from podsim._cli.hosts import Hosts
 from podsim._connection import folders
 from podsim._connection.client import Client
 from podsim._connection.controller import Controller, say
 from podsim._errors import PodsimError
 
 _PATIENCE_SECONDS = 3
+_LEAST_HOST_BYTES = 200 << 20  # What importing JAX takes.
+
+_Script = subprocess.Popen[bytes] | Hosts
 
 
-def command(target: str, arguments: list[str], is_module: bool) -> list[str]:
-    """Python's arguments."""
+@dataclasses.dataclass(frozen=True)
+class Command:
+    arguments: list[str]  # Python's.
+    hosts: int | None = None
+    host_deadline_seconds: float = _environment.HOST_DEADLINE_SECONDS
+
+    def check(self, slice_: Slice) -> None:
+        """Finds a mistake before the user has waited for a pod."""
+        if self.hosts:
+            slice_.devices_of_hosts(self.hosts)
+            if (size := self.hosts * _LEAST_HOST_BYTES) > psutil.virtual_memory().available:
+                raise PodsimError(
+                    f"{self.hosts} processes take at least {format_bytes(size)} of RAM, which is "
+                    "more than is available. Use fewer: each then has more of the chips."
+                )
+
+
+def python_arguments(target: str, arguments: list[str], is_module: bool) -> list[str]:
     _check_exists(target, is_module)
     return ["-m" if is_module else "--", target, *arguments]
 
@@ -43,23 +72,26 @@ def _check_exists(target: str, is_module: bool) -> None:
         raise PodsimError(f"There is no module {target!r}. For a script's path, leave out -m.")
 
 
-def run(arguments: list[str], controller: Controller, *, is_estimate: bool) -> int:
-    """Runs `python ARGUMENTS` and returns its exit status, as a shell would give it."""
+def run(command: Command, controller: Controller, client: Client, *, is_estimate: bool) -> int:
+    """Runs it, and returns its exit status as a shell would give it."""
     settings = {_environment.SYNCHRONOUS_VARIABLE: "1"} if controller.max_steps else {}
     settings[_environment.ESTIMATING_VARIABLE] = "1" if is_estimate else ""
     settings[folders.TOKEN_VARIABLE] = ""  # It would be some other pod's.
-    script, telling = _start(arguments, controller.address, settings)
+    script, pipes = _start(command, client, settings)
 
     def stop() -> None:
-        os.write(telling, b".")
+        for pipe in pipes:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(pipe, b".")
 
     controller.on_step_limit = stop
     return _wait(script)
 
 
-def run_in_turn(arguments: list[str], client: Client) -> tuple[int, str]:
+def run_in_turn(command: Command, client: Client) -> tuple[int, str]:
     """The same as a job on a pod that others use too. It also returns the job's id."""
     events: queue.SimpleQueue[ScriptEvent | None] = queue.SimpleQueue()
+    arguments = command.arguments
     name = shlex.join(arguments[1:] if arguments[0] == "--" else arguments)
     events.put(ScriptEvent(name=name.encode(errors="backslashreplace").decode()))
     statuses = client.stream(client.stub.RunScript, iter(events.get, None))
@@ -71,7 +103,7 @@ def run_in_turn(arguments: list[str], client: Client) -> tuple[int, str]:
             status = next(statuses)
         if status.state != "running":
             raise PodsimError(f"Job {status.id} was cancelled before its turn.")
-        script, _ = _start(arguments, client.address, {_environment.JOB_VARIABLE: status.id})
+        script, _ = _start(command, client, {_environment.JOB_VARIABLE: status.id})
         follower = threading.Thread(target=_follow, args=(statuses, script), daemon=True)
         follower.start()
         exit_status = _wait(script)
@@ -82,7 +114,7 @@ def run_in_turn(arguments: list[str], client: Client) -> tuple[int, str]:
         events.put(None)
 
 
-def _follow(statuses: Iterator[JobStatus], script: subprocess.Popen[bytes]) -> None:
+def _follow(statuses: Iterator[JobStatus], script: _Script) -> None:
     """Relays the pod's warnings, and ends the script if its job is cancelled."""
     said: set[str] = set()
     try:
@@ -95,34 +127,56 @@ def _follow(statuses: Iterator[JobStatus], script: subprocess.Popen[bytes]) -> N
                     say(line)
             said.update(lines)
             if status.cancelling:
-                script.terminate()
+                script.send_signal(signal.SIGTERM)
             elif status.state == "cancelled":
-                script.kill()
+                script.send_signal(signal.SIGKILL)
     except PodsimError as error:
         say(f"error: {error} The script will fail when it next uses the pod.")
 
 
-def _start(
-    arguments: list[str], address: str, settings: dict[str, str]
-) -> tuple[subprocess.Popen[bytes], int]:
-    """Also returns the pipe that stops the script: see `_jax.startup.sitecustomize`."""
-    listening, telling = os.pipe()
-    environment = _script_environment(address) | settings | {"PODSIM_COMMAND_PIPE": str(listening)}
-    command = [sys.executable, *arguments]
-    return subprocess.Popen(command, env=environment, pass_fds=[listening]), telling
+def _start(command: Command, client: Client, settings: dict[str, str]) -> tuple[_Script, list[int]]:
+    """Also returns the pipes that stop the script: see `_jax.startup.sitecustomize`."""
+    environment = _script_environment(client.address) | settings
+    environment[_environment.SLICE_VARIABLE] = client.status().slice
+    run, port, count = secrets.token_hex(16), _free_port(), command.hosts or 1
+    processes, pipes = [], []
+    for index in range(count):
+        host = _environment.Host(
+            run, index, count, command.host_deadline_seconds, port, bool(command.hosts)
+        )
+        listening, telling = os.pipe()
+        own = {_environment.HOST_VARIABLE: host.to_json(), "PODSIM_COMMAND_PIPE": str(listening)}
+        streams: dict[str, Any] = {}
+        if command.hosts:
+            own |= {"PYTHONUNBUFFERED": "1", "TPU_WORKER_ID": str(index)}
+            streams = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE}
+        arguments = [sys.executable, *command.arguments]
+        processes.append(
+            subprocess.Popen(arguments, env=environment | own, pass_fds=[listening], **streams)
+        )
+        os.close(listening)
+        pipes.append(telling)
+    return Hosts(processes, run, client) if command.hosts else processes[0], pipes
 
 
-def _wait(script: subprocess.Popen[bytes]) -> int:
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((channels.LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def _wait(script: _Script) -> int:
     # The pod must outlive the script, which may want to save a checkpoint when it is told to stop.
     signal.signal(signal.SIGTERM, lambda number, _: script.send_signal(number))
     try:
         script.wait()
     except KeyboardInterrupt:
         _interrupt(script)
-    return script.returncode if script.returncode >= 0 else 128 - script.returncode
+    status = script.returncode or 0
+    return status if status >= 0 else 128 - status
 
 
-def _interrupt(script: subprocess.Popen[bytes]) -> None:
+def _interrupt(script: _Script) -> None:
     try:
         # A terminal sends Ctrl-C to the script as well. Any other sender may have missed it.
         if not _is_in_foreground() and not _ends_within(script, 1):
@@ -131,11 +185,11 @@ def _interrupt(script: subprocess.Popen[bytes]) -> None:
             say("waiting for the script to stop. Press Ctrl-C again to kill it.")
         script.wait()
     except KeyboardInterrupt:
-        script.kill()
+        script.send_signal(signal.SIGKILL)
         script.wait()
 
 
-def _ends_within(script: subprocess.Popen[bytes], seconds: float) -> bool:
+def _ends_within(script: _Script, seconds: float) -> bool:
     with contextlib.suppress(subprocess.TimeoutExpired):
         script.wait(seconds)
     return script.returncode is not None

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from chip_worker.hardware import parse_slice
+from chip_worker.hardware import Slice, parse_slice
 from pod_proto.report import OVERFLOWS
 from pod_proto.settings import Settings
 from podsim._cli import models, options, script_process
@@ -23,6 +23,7 @@ from podsim._cli.options import (
 )
 from podsim._connection.client import Client
 from podsim._connection.controller import Controller, say
+from podsim._environment import HOST_DEADLINE_SECONDS
 from podsim._errors import PodsimError
 from podsim._render import html, xprof
 from podsim._report import Report
@@ -40,6 +41,12 @@ ReportFiles = Annotated[
 TraceFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the modelled timeline there, for XProf.")
 ]
+Processes = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Start the script once for each of N hosts.")
+]
+HostDeadline = Annotated[
+    float, typer.Option(metavar="SECONDS", min=1, max=1e8, help="To wait for a host that is late.")
+]
 
 
 def run(
@@ -50,6 +57,8 @@ def run(
         str | None, typer.Option(metavar="HOST:PORT", help="Take a turn on this running pod.")
     ] = None,
     is_module: IsModule = False,
+    processes: Processes = None,
+    host_deadline: HostDeadline = HOST_DEADLINE_SECONDS,
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
     ray_address: RayAddress = None,
@@ -58,14 +67,16 @@ def run(
     report: ReportFiles = None,
     trace: TraceFolder = None,
 ) -> None:
-    """Run a JAX script on a new pod or a running one, and exit with its status."""
-    command = script_process.command(script, arguments or [], is_module)
+    """Run a JAX or torch_xla script on a new pod or a running one, and exit with its status."""
+    python = script_process.python_arguments(script, arguments or [], is_module)
+    command = script_process.Command(python, processes, host_deadline)
     outputs = _Outputs(report or [], trace)
     is_default = num_slices == 1 and transport == "auto"
     if address and (slice_name or chip or ray_address or metrics_port or not is_default):
         raise PodsimError("The pod at --address has its hardware already. Give only --address.")
     if address:
         with connect(address) as pod:
+            command.check(Slice.from_json(pod._client.status().slice))
             status, job = script_process.run_in_turn(command, pod._client)
             outputs.deliver(pod._client, job)
     elif slice_name:
@@ -88,6 +99,8 @@ def estimate(
     script: Annotated[str | None, typer.Argument(metavar="SCRIPT")] = None,
     arguments: ScriptArguments = None,
     is_module: IsModule = False,
+    processes: Processes = None,
+    host_deadline: HostDeadline = HOST_DEADLINE_SECONDS,
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
     report: ReportFiles = None,
@@ -113,7 +126,7 @@ def estimate(
     weights: models.Weights = None,
     kv_cache: models.KvCache = None,
 ) -> None:
-    """Say what a JAX script or a transformer would cost on any slice, without computing it.
+    """Say what a script or a transformer would cost on any slice, without computing it.
 
     Exits with 3 if the script succeeds but something in it does not fit in HBM.
     """
@@ -121,12 +134,13 @@ def estimate(
     choices = models.Choices(mesh, phase, precision, remat, save, offload, weights, kv_cache)
     is_of_model = model or batch or length or choices != models.Choices()
     result: Report | None
-    if model and batch and length and not script:
+    if model and batch and length and not (script or processes):
         status, (result, timeline) = 0, models.estimate(slice_, model, batch, length, choices)
         outputs.write(result, lambda: timeline)
     elif script and not is_of_model:
         settings = Settings(slice_.to_json(), estimating=True, max_steps=max_steps)
-        command = script_process.command(script, arguments or [], is_module)
+        python = script_process.python_arguments(script, arguments or [], is_module)
+        command = script_process.Command(python, processes, host_deadline)
         status, result = _run_and_report(command, settings, outputs)
     else:
         raise PodsimError("Give either a script, or all of --model, --batch and --seq-len.")
@@ -135,11 +149,14 @@ def estimate(
 
 
 def _run_and_report(
-    command: list[str], settings: Settings, outputs: "_Outputs"
+    command: script_process.Command, settings: Settings, outputs: "_Outputs"
 ) -> tuple[int, Report | None]:
+    command.check(Slice.from_json(settings.slice))
     controller = Controller(settings)
     with Pod(controller) as pod:
-        status = script_process.run(command, controller, is_estimate=settings.estimating)
+        status = script_process.run(
+            command, controller, pod._client, is_estimate=settings.estimating
+        )
         report = outputs.deliver(pod._client, "")
         if settings.estimating:  # The summary rests on them, and the script's output may hide them.
             for note in controller.notes:

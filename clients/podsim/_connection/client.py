@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from pod_proto import channels, compiler_pb2, pod_pb2, pod_pb2_grpc
+from pod_proto import channels, compiler_pb2, pjrt_pb2_grpc, pod_pb2, pod_pb2_grpc
 from podsim._connection import folders
 from podsim._errors import PodsimError, Unreachable
 from podsim._report import Report
@@ -34,6 +34,7 @@ class Client:
         self._channel = grpc.insecure_channel(address, _OPTIONS)
         self._is_closed = False
         self.stub = pod_pb2_grpc.PodStub(self._channel)
+        self.processes = pjrt_pb2_grpc.ProcessesStub(self._channel)
 
     def status(self) -> pod_pb2.PodStatus:
         return self.call(self.stub.GetStatus, pod_pb2.StatusRequest())

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import dataclasses
+import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,7 +37,8 @@ def register_unless_attached(address: str) -> None:
     """For the plugin, which JAX calls just before it first starts its backends."""
     if not _attached:
         _environment.prepare(address)
-        _register(lambda: Client(address, folders.find_token(address)))
+        start = _start_plugin if _environment.Host.read().is_one_of_several else _start_proxy
+        _register(lambda: start(Client(address, folders.find_token(address))))
 
 
 def attach(client: Client) -> None:
@@ -48,7 +50,7 @@ def attach(client: Client) -> None:
     _environment.prepare(client.address)
     with patches.disconnecting():
         backend.clear_backends()
-    _register(lambda: client)
+    _register(lambda: _start_proxy(client))
     jax.config.update("jax_platforms", _environment.PLATFORMS)
     jax.devices()  # So that a failure to connect shows here.
 
@@ -73,15 +75,25 @@ def _detach(attachment: _Attachment) -> None:
     patches.remove()
 
 
-def _register(find_client: Callable[[], Client]) -> None:
-    def start() -> Any:
-        client = find_client()
-        client.memory(0)  # It fails at once on a wrong token, where JAX would keep retrying.
-        _callbacks[client].append(callbacks := Callbacks(client))
-        patches.install(client, callbacks.adopt)
-        return connect(client, callbacks.name)
-
+def _register(start: Callable[[], Any]) -> None:
     backend.register_backend_factory("tpu", start, priority=500, fail_quietly=False)
+
+
+def _start_proxy(client: Client) -> Any:
+    client.memory(0)  # It fails at once on a wrong token, where JAX would keep retrying.
+    _callbacks[client].append(callbacks := Callbacks(client, secrets.token_hex(16)))
+    patches.install(callbacks.adopt)
+    patches.install_for_proxy(client)
+    return connect(client, callbacks.name)
+
+
+def _start_plugin(client: Client) -> Any:
+    from podsim._pjrt import plugin  # Declaring its structs would delay every other script.
+
+    path = plugin.library_path()
+    _callbacks[client].append(callbacks := Callbacks(client, plugin.connect().name))
+    patches.install(callbacks.adopt)
+    return patches.plugin_backend(path)
 
 
 def connect(client: Client, name: str = "") -> Any:

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import queue
-import secrets
 import sys
 import threading
 import weakref
@@ -24,8 +23,8 @@ class _Lease:
 
 
 class Callbacks:
-    def __init__(self, client: Client) -> None:
-        self.name = secrets.token_hex(16)  # It ties the stream to JAX's session.
+    def __init__(self, client: Client, name: str) -> None:
+        self.name = name  # It ties the stream to JAX's session.
         self._client = client
         self._answers: queue.SimpleQueue[Callback | None] = queue.SimpleQueue()
         self._listener: threading.Thread | None = None

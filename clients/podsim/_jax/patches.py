@@ -18,9 +18,10 @@ from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
 from jax.extend import backend, source_info_util
 from jax.extend.mlir import ir
-from jaxlib import utils, xla_client
+from jaxlib import _jax, utils, xla_client
 
-from pod_proto import marks
+from pod_proto import channels, marks
+from pod_proto import devices as pod_devices
 from podsim import _environment
 from podsim._jax import closures, flags
 
@@ -57,7 +58,7 @@ source_info_util.register_exclusion(__file__)  # Or a patch could pass for the u
 def install_early() -> None:
     """For what scripts call before any backend starts."""
 
-    def initialize(original: Callable[..., None]) -> Callable[..., None]:
+    def ignore(original: Callable[..., None]) -> Callable[..., None]:
         """It would search the network for the script's other hosts."""
         return functools.wraps(original)(lambda *arguments, **keywords: None)
 
@@ -65,15 +66,28 @@ def install_early() -> None:
         topologies = importlib.import_module("podsim._jax.topologies")  # It imports this module.
         return topologies.describe(*arguments, **options)
 
-    _patch(jax.distributed, "initialize", initialize)
     _patch(xla_bridge, "make_pjrt_tpu_topology", lambda original: describe_topology)
+    if not _environment.Host.read().is_one_of_several:
+        _patch(jax.distributed, "initialize", ignore)
+        return
+    hosts = importlib.import_module("podsim._jax.hosts")  # Other scripts need no plugin.
+    _patch(jax.distributed, "initialize", hosts.initializing)
+    _patch(jax.distributed, "shutdown", hosts.shutting_down)
+    _patch(_jax, "make_gloo_tcp_collectives", _on_loopback)
 
 
-def install(client: "Client", adopt: Adopt) -> None:
+def _on_loopback(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The hosts' CPU devices would listen on the address of the machine's name."""
+    return functools.partial(original, hostname=channels.LOOPBACK)
+
+
+def plugin_backend(library_path: str) -> Any:
+    return xla_bridge.make_tpu_client(library_path)
+
+
+def install(adopt: Adopt) -> None:
     install_early()
     _patch(callback, "emit_python_callback", functools.partial(_as_custom_call, adopt))
-    _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
-    _patch(xla_client, "batched_device_put", _copying_host_arrays)
     _patch(mlir, "lower_jaxpr_to_module", _marking_eager_ops)
     _patch(compiler, "compile_or_get_cached", _marking_flags)
     # A kernel's tables have to be in the program, or its plan would be made for assumed ones.
@@ -82,6 +96,12 @@ def install(client: "Client", adopt: Adopt) -> None:
     jax.config.update(limit.name, max(limit.get_global(), marks.MOST_KNOWN_BYTES))
     if os.environ.get(_environment.ESTIMATING_VARIABLE):
         mlir.register_constant_handler(ArrayImpl, _embed_in_estimate)
+
+
+def install_for_proxy(client: "Client") -> None:
+    """What JAX's proxy client lacks, and its client for plugins has."""
+    _patch(jax.Device, "memory_stats", functools.partial(_memory_stats, client))
+    _patch(xla_client, "batched_device_put", _copying_host_arrays)
     _patch(xla_client, "batched_copy_array_to_devices_with_sharding", _crossing_backends)
     _patch(pjit, "_get_fastpath_data", _unless_arguments_are_on_host)
     # The C++ path of an ahead-of-time executable is chosen before any argument is seen.
@@ -193,18 +213,7 @@ def _memory_stats(client: "Client", original: Callable[[Any], Any]) -> Callable[
         # JAX sends requests and deletions without waiting. A round trip puts them all behind us.
         with jax.ensure_compile_time_eval():
             jax.device_put(np.zeros(0, np.float32), device).block_until_ready()
-        memory = client.memory(device.id)
-        return {
-            "num_allocs": memory.allocations,
-            "bytes_in_use": memory.used_bytes,
-            "peak_bytes_in_use": memory.peak_bytes,
-            "largest_alloc_size": memory.largest_allocation_bytes,
-            "bytes_limit": memory.limit_bytes,
-            "bytes_reserved": 0,
-            "peak_bytes_reserved": 0,
-            "bytes_reservable_limit": memory.limit_bytes,
-            "largest_free_block_bytes": memory.limit_bytes - memory.used_bytes,
-        }
+        return pod_devices.memory_stats(client.memory(device.id))
 
     return memory_stats
 

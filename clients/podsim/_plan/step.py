@@ -7,6 +7,7 @@ from typing import Any
 from chip_worker.hardware import Slice, parse_slice
 from pod_proto.pod_pb2 import PlanRequest
 from podsim._errors import PodsimError
+from podsim._frameworks import tensorflow
 from podsim._plan import plans, search
 from podsim._plan.plans import Plan
 from podsim._plan.search import Mesh
@@ -42,6 +43,7 @@ def plan(
     asked = list(dict.fromkeys(parse_slice(name, num_slices) for name in names))
     if not asked:
         raise PodsimError("Give at least one slice, as in slices=['v5e-64'].")
+    step, state, batch = tensorflow.for_job(step, state, batch)
     work, costs = _Step(step, submission.Request(state, batch)), plans.prices_with(prices)
     return search.search(work, asked, lambda name: search.doublings(name, num_slices), costs)
 

@@ -20,6 +20,7 @@ from pod_proto.program_pb2 import ArrayType, Tensor
 from pod_proto.settings import Settings
 from podsim._connection.client import Client
 from podsim._connection.controller import Controller
+from podsim._frameworks import tensorflow
 from podsim._jax import flags, patches, target, trees
 from podsim._report import Report
 
@@ -37,7 +38,8 @@ def estimate(
     """Reports what one call of `function` would cost on a slice, without running it.
 
     Args:
-        function: A `jax.jit` function, with any shardings and donation that it has.
+        function: A `jax.jit` function, with any shardings and donation that it has. Or a
+            `tf.function` with `jit_compile=True`, which also takes tensors and `tf.TensorSpec`s.
         arguments: Arrays or `jax.ShapeDtypeStruct`s, which may be sharded over an `AbstractMesh`.
             The mesh is placed on the slice as `jax.make_mesh` would place it.
         slice, num_slices, chip: As for `launch`.
@@ -47,6 +49,8 @@ def estimate(
         PodsimError: The program cannot be compiled, for instance for an unsupported op.
     """
     slice_ = parse_slice(slice, num_slices, chip)
+    if tensorflow.is_function(function):
+        function, arguments = tensorflow.for_estimate(function, arguments)
     request = request_on_mesh(function, arguments, slice_)
     for name, array in _small_arguments(function, arguments):
         kind = ArrayType(dtype=array.dtype.name, shape=array.shape)

@@ -86,7 +86,8 @@ class Pod:
         """Queues a training job, and returns once all of it is in the pod's state folder.
 
         Args:
-            step: Plain single-device JAX, from `(state, batch)` to `(state, metrics)`.
+            step: Plain single-device JAX, from `(state, batch)` to `(state, metrics)`. Or a
+                `tf.function` with `jit_compile=True` that does the same.
             state: A pytree of arrays and PRNG keys.
             data: A pytree of arrays whose first axis is examples. They may be memory-mapped.
             steps: The number of the last step. Steps count from 1.
@@ -103,6 +104,7 @@ class Pod:
         Raises:
             PodsimError: The job was refused, and nothing was queued.
         """
+        from podsim._frameworks import tensorflow
         from podsim._sdk import submission
 
         if _environment.job_at(self.address):
@@ -110,6 +112,7 @@ class Pod:
                 "A script under `podsim run --address` has the pod's turn, so a job that it "
                 "submitted could not start. Run it with plain `python`."
             )
+        step, state, data = tensorflow.for_job(step, state, data)
         request = submission.Request(state, data)
         request.set_options(
             getattr(step, "__name__", "job") if name is None else name,

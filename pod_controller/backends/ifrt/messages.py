@@ -6,14 +6,13 @@ from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.ir import dtypes
 from chip_worker.ir.program import Value
+from pod_controller.backends import analyses
 from pod_controller.compiler import formats
-from pod_controller.reporting.programs import ProgramRecord
 from pod_controller.runtime.session import Pick
 from pod_controller.runtime.shards import Executable
 from pod_proto import compiler_pb2, ifrt_pb2
+from pod_proto.devices import MEMORY_KINDS, Description
 from pod_proto.ifrt_pb2 import Request, Response
-
-MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 
 _ONE_DEVICE = "xla::ifrt::SingleDeviceSharding"
 _MANY_DEVICES = "xla::ifrt::HloSharding"
@@ -69,13 +68,13 @@ def read_remap(plan: ifrt_pb2.RemapPlan, devices: Sequence[Sequence[int]]) -> li
 
 def compile_request(request: Request.Compile, slice_: Slice) -> compiler_pb2.CompileRequest:
     build = ifrt_pb2.CompileOptions.FromString(request.options.data).xla.build
-    if any(len(replicas.values) != 1 for replicas in build.assignment.partitions):
+    if any(len(each.replicas) != 1 for each in build.assignment.partitions):
         message = "podsim runs partitioned programs, not replicated ones. Use jax.shard_map."
         raise PodError(Code.UNIMPLEMENTED, message)
     return compiler_pb2.CompileRequest(
         module=request.program.data,
         slice=slice_.to_json(),
-        devices=[replicas.values[0] for replicas in build.assignment.partitions] or [0],
+        devices=[each.replicas[0] for each in build.assignment.partitions] or [0],
         use_shardy=build.use_shardy,
         propagate_to_parameters=build.propagate_to_parameters,
         propagate_to_results=build.propagate_to_results,
@@ -121,24 +120,21 @@ def _memories(device: int) -> range:
 
 
 def _describe_device(slice_: Slice, device: int) -> Response.Device:
-    core, *position, slice_index = slice_.device_position(device)
-    coords = [*position, 0][:3]  # JAX expects three, even in 2D.
-    numbers = {
-        "core_on_chip": core,
-        "num_cores": slice_.chip.cores_per_device,
-        "slice_index": slice_index,
+    described = Description(device, 0, slice_.device_attributes(device))
+    attributes = {
+        name: ifrt_pb2.Attribute(integer=x)
+        if isinstance(x, int)
+        else ifrt_pb2.Attribute(integers=ifrt_pb2.Attribute.List(values=x))
+        for name, x in described.attributes.items()
     }
-    attributes = {name: ifrt_pb2.Attribute(integer=number) for name, number in numbers.items()}
-    attributes["coords"] = ifrt_pb2.Attribute(integers=ifrt_pb2.Attribute.List(values=coords))
-    place = ",".join(map(str, coords))
     return Response.Device(
         id=device,
         hardware_id=device,
         local_id=device,
         platform="tpu",
         kind=slice_.chip.device_kind,
-        short_text=f"TPU_{device}(process=0,({place},{core}))",
-        long_text=f"TpuDevice(id={device}, process_index=0, coords=({place}), core_on_chip={core})",
+        short_text=described.short_text,
+        long_text=described.long_text,
         default_memory=_memories(device)[0],
         memories=_memories(device),
         attributes=ifrt_pb2.Attributes(entries=attributes),
@@ -179,27 +175,20 @@ def metadata(executable: Executable) -> Response.Metadata:
             argument_bytes=plan.argument_bytes,
             output_bytes=plan.output_bytes,
             aliased_bytes=plan.aliased_bytes,
-            temporary_bytes=_temporary_bytes(plan),
+            temporary_bytes=analyses.temporary_bytes(plan),
             peak_bytes=plan.peak_bytes,
             host_argument_bytes=plan.host.argument_bytes,
             host_output_bytes=plan.host.output_bytes,
             host_aliased_bytes=plan.host.aliased_bytes,
-            host_temporary_bytes=_temporary_bytes(plan.host),
+            host_temporary_bytes=analyses.temporary_bytes(plan.host),
         ),
     )
 
 
-def _temporary_bytes(plan: compiler_pb2.MemoryPlan) -> int:
-    return plan.peak_bytes - (plan.argument_bytes + plan.output_bytes - plan.aliased_bytes)
-
-
 def cost_analysis(executable: Executable) -> Response.CostAnalysis:
-    """Under XLA's names, for one device."""
-    program = ProgramRecord(executable.compiled).to_report(limit=0)
     figures = {
-        "flops": ifrt_pb2.Attribute(integer=program.flops),
-        "bytes accessed": ifrt_pb2.Attribute(integer=program.hbm_traffic_bytes),
-        "optimal_seconds": ifrt_pb2.Attribute(real=program.seconds),
+        name: ifrt_pb2.Attribute(integer=x) if isinstance(x, int) else ifrt_pb2.Attribute(real=x)
+        for name, x in analyses.costs(executable.compiled).items()
     }
     return Response.CostAnalysis(figures=ifrt_pb2.Attributes(entries=figures))
 

@@ -73,7 +73,12 @@ def _callback(op: Op, chip: Chip) -> Work:
     return Work(pcie_seconds(size, chip), hbm_bytes=size, unit="host")
 
 
-OPAQUE_RULES = {"callback": _callback}
+def _rng(op: Op, chip: Chip) -> Work:
+    """A core's own generator keeps up with its writes."""
+    return moving(0, op.result.padded_bytes, chip)
+
+
+OPAQUE_RULES = {"callback": _callback, "rng": _rng}
 
 
 def _vector_cycles(op: Op, chip: Chip) -> float:

@@ -201,3 +201,26 @@ def _borrow_lines(ops: Sequence[Op], lines: dict[Op, str]) -> None:
             found = [*map(made.get, arrays), *map(read.get, (*op.results, *arrays))]
             lines[op] = next(filter(None, found), "")
         origins.note_results(op, lines[op], made)
+
+
+def credit_gradients(main: Block) -> Block:
+    """Gives each op of PyTorch's backward pass, which has no stack, a line of the forward pass.
+
+    It reads a weight or a saved activation, and takes the line that first read that. One that
+    reads only other gradients stays with them.
+    """
+    lines: origins.Lines = {}  # Of what the forward pass reads, and of views of it.
+    made: origins.Lines = {}
+    ops = []
+    for op in main.ops:
+        source, arrays = op.source, [value for value in op.operands if value.size > 1]
+        if source:
+            lines |= {value: source for value in arrays if value not in lines}
+        else:
+            forward = next(filter(None, map(lines.get, arrays)), "")
+            source = forward or next(filter(None, map(made.get, arrays)), "")
+            if forward and len(op.operands) == 1:
+                lines |= dict.fromkeys(op.results, forward)
+        made |= dict.fromkeys(op.results, source)
+        ops.append(op if source == op.source else dataclasses.replace(op, source=source))
+    return main.with_ops(ops)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,18 @@ from chip_worker.ops import collectives
 from chip_worker.ops.combiners import COMBINERS
 
 
-def canonicalize(op: Op, partitions: int) -> list[Op]:
+class Grid(NamedTuple):
+    """A program's devices. They are all partitions, as under JAX, or else all replicas."""
+
+    size: int
+    is_replicated: bool = False
+
+
+def canonicalize(op: Op, grid: Grid) -> list[Op]:
     if op.name in _REDUCERS:
         op = _name_combiner(op)
     if op.name in collectives.OPS:
-        op = _collective(op, partitions)
+        op = _collective(op, grid)
     return _RULES[op.name](op) if op.name in _RULES else [op]
 
 
@@ -31,15 +39,17 @@ def _name_combiner(op: Op) -> Op:
     return dataclasses.replace(op, regions=tuple(others)).with_attributes(combiner=inner.name)
 
 
-def _collective(op: Op, partitions: int) -> Op:
+def _collective(op: Op, grid: Grid) -> Op:
     attributes = dict(op.attributes)
     has_channel = attributes.pop("channel_handle", None) is not None
     has_global_ids = attributes.pop("use_global_device_ids", None) is not None
     if "replica_groups" in attributes:
         # Which ids the groups hold depends on these two (StableHLO, "Parallel execution").
         groups = attributes.pop("replica_groups")
-        everyone = np.arange(partitions)[None]
-        if not has_channel:
+        everyone = np.arange(grid.size)[None]
+        if grid.is_replicated:
+            groups = groups if groups.size else everyone
+        elif not has_channel:
             groups = everyone.T
         elif groups.size == 0 or not (has_global_ids or op.name == "all_to_all"):
             groups = everyone
@@ -134,5 +144,6 @@ _RULES: dict[str, Callable[[Op], list[Op]]] = {
     "dot_general": _dot_general,
     "if": _if,
     "ragged_all_to_all": _ragged_all_to_all,
+    "rng": lambda op: [op.with_attributes(has_side_effect=1)],  # No two draws are the same.
     "select": _spread_scalars,
 }

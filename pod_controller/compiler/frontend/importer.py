@@ -23,22 +23,22 @@ from pod_controller.compiler.frontend import (
     zeros,
 )
 from pod_controller.compiler.frontend.attributes import read_attributes, read_type
-from pod_controller.compiler.frontend.canonical import canonicalize
+from pod_controller.compiler.frontend.canonical import Grid, canonicalize
 from pod_controller.compiler.frontend.sources import user_line
 
 
-def import_module(module: Any, partitions: int) -> Block:
+def import_module(module: Any, grid: Grid) -> Block:
     symbols = ir.SymbolTable(module.operation)
-    return _Builder(symbols, partitions, None, "").build(symbols["main"].regions[0])
+    return _Builder(symbols, grid, None, "").build(symbols["main"].regions[0])
 
 
 class _Builder:
     """Builds one block."""
 
-    def __init__(self, symbols: Any, partitions: int, outer: "_Builder | None", source: str):
+    def __init__(self, symbols: Any, grid: Grid, outer: "_Builder | None", source: str):
         self.captured: dict[Value, Value] = {}  # From a value outside to its stand-in here.
         self._symbols = symbols
-        self._partitions = partitions
+        self._grid = grid
         self._outer = outer
         self._source = source  # For ops that have lost their own.
         self._ops: list[Op] = []
@@ -93,7 +93,7 @@ class _Builder:
             op = op.with_attributes(is_explicit=1)
         if operation.regions:
             op = self._with_regions(op, operation.regions)
-        for part in canonicalize(op, self._partitions):
+        for part in canonicalize(op, self._grid):
             if part.name not in ops.OPS:
                 raise unsupported(f"the op `{operation.name}`", source)
             self._emit(part)
@@ -115,7 +115,7 @@ class _Builder:
         else:
             name, attributes = custom_calls.describe(call, self._symbols, source)
             op = Op(name, tuple(operands), results, attributes, (), source)
-            for part in canonicalize(op, self._partitions):
+            for part in canonicalize(op, self._grid):
                 self._emit(part)
         return [list(results)] if is_tuple else results
 
@@ -126,7 +126,7 @@ class _Builder:
         return op.results
 
     def _with_regions(self, op: Op, regions: Any) -> Op:
-        builders = [_Builder(self._symbols, self._partitions, self, op.source) for _ in regions]
+        builders = [_Builder(self._symbols, self._grid, self, op.source) for _ in regions]
         blocks = [builder.build(region) for builder, region in zip(builders, regions, strict=True)]
         outside = tuple(dict.fromkeys(value for builder in builders for value in builder.captured))
         if outside and op.name not in ("case", "if", "while"):
@@ -153,10 +153,15 @@ class _Builder:
         results = tuple(token.like() for token in tokens)
         return self._emit(Op("optimization_barrier", tuple(tokens), results))[:1]
 
+    def _replica_id(self, operation: Any, operands: list[Any]) -> tuple[Value, ...]:
+        if not self._grid.is_replicated:
+            return self._zero(operation, operands)
+        return self._emit(Op("partition_id", (), (read_type(operation.results[0].type),)))
+
     def _zero(self, operation: Any, operands: list[Any]) -> tuple[Value, ...]:
         value = read_type(operation.results[0].type)
         zero = Op("constant", (), (value,), {"value": np.zeros((), value.dtype)})
-        return [self._emit(op) for op in canonicalize(zero, self._partitions)][-1]
+        return [self._emit(op) for op in canonicalize(zero, self._grid)][-1]
 
 
 # Ops that leave no op of their own name behind.
@@ -169,6 +174,6 @@ _STRUCTURAL: dict[str, Callable[[_Builder, Any, list[Any]], Sequence[Any]]] = {
     "get_tuple_element": lambda builder, operation, operands: [
         operands[0][operation.attributes["index"].value]
     ],
-    "replica_id": _Builder._zero,  # JAX uses partitions, so there is one replica.
+    "replica_id": _Builder._replica_id,
     "tuple": lambda builder, operation, operands: [operands],
 }

@@ -37,14 +37,9 @@ _PASSES = (
 # Newer JAX numbers the hook's pass, counting up over the life of the process.
 _HOOK_PASSES = (
     "apply-xla-transforms",
-    *(f"apply-xla-transforms-{n}" for n in range(MOST_PROGRAMS)),
+    *(f"apply-xla-transforms-{n}" for n in range(2 * MOST_PROGRAMS)),  # One may take two runs.
 )
 _HOOK = "podsim"
-
-_FLAGS: dict[str, Any] = {
-    "xla_enable_hlo_passes_only": ",".join(_PASSES + _HOOK_PASSES),
-    "xla_enable_rgv3_materialization": False,  # Most replica groups then come as plain tables.
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +50,8 @@ class Partitioned:
 
 
 def partition(whole: bytes, count: int, request: compiler_pb2.CompileRequest) -> Partitioned:
-    hlo = _run_passes(whole, count, request)
+    """`count` is of partitions. A replicated program has one, and passes through whole."""
+    hlo = _run_passes(whole, _PASSES, count, request)
     module = HloModule.from_serialized_hlo_module_proto(hlo)
     parameters: list[Any] = []
     results: list[Any] = []
@@ -70,12 +66,26 @@ def partition(whole: bytes, count: int, request: compiler_pb2.CompileRequest) ->
     )
 
 
-def _run_passes(whole: bytes, count: int, request: compiler_pb2.CompileRequest) -> bytes:
+def expand_batch_norms(whole: bytes, request: compiler_pb2.CompileRequest) -> bytes:
+    """The partitioner cannot split them, and a CPU's compiler expands them only after it."""
+    if b"batch_norm" not in whole:
+        return whole
+    return bytes(mlir.hlo_to_stablehlo(_run_passes(whole, ("batchnorm_expander",), 1, request)))
+
+
+def _run_passes(
+    whole: bytes, passes: tuple[str, ...], count: int, request: compiler_pb2.CompileRequest
+) -> bytes:
+    flags: dict[str, Any] = {
+        "xla_enable_hlo_passes_only": ",".join(passes + _HOOK_PASSES),
+        "xla_enable_rgv3_materialization": False,  # Most replica groups then come as plain tables.
+    }
+    replicas = len(request.devices) if request.is_replicated else 1
     options = backend.get_compile_options(
-        num_replicas=1,
+        num_replicas=replicas,
         num_partitions=count,
-        device_assignment=np.zeros((1, count), int),
-        env_options_overrides=_FLAGS,
+        device_assignment=np.zeros((replicas, count), int),
+        env_options_overrides=flags,
     )
     build = options.executable_build_options
     build.use_shardy_partitioner = request.use_shardy
@@ -91,7 +101,7 @@ def _run_passes(whole: bytes, count: int, request: compiler_pb2.CompileRequest) 
     cpu = backend.get_backend("cpu")
     xla.register_hlo_module_transformation(take, name=_HOOK, platforms="cpu")
     try:
-        cpu.compile_and_load(whole, cpu.devices()[:1] * count, options)
+        cpu.compile_and_load(whole, cpu.devices()[:1] * (replicas * count), options)
     except jax.errors.JaxRuntimeError as error:
         if not taken:
             message = f"XLA could not partition the program: {error}"

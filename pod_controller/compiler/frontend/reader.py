@@ -1,6 +1,7 @@
-"""From the StableHLO that a client sends to the program for one device."""
+"""From the StableHLO or HLO that a client sends to the program for one device."""
 
 import collections
+import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.ir import encoding
 from chip_worker.ir.program import Block, Space, Value
+from chip_worker.ir.traits import Effects
+from chip_worker.ops import traits
 from pod_controller.compiler import flags, rewriting
 from pod_controller.compiler.frontend import (
     attributes,
@@ -21,6 +24,7 @@ from pod_controller.compiler.frontend import (
     batching,
     constraints,
     custom_calls,
+    hlo,
     importer,
     meshes,
     offload,
@@ -29,20 +33,43 @@ from pod_controller.compiler.frontend import (
     random_bits,
     refusals,
     repairs,
+    resizes,
     sources,
     user_layouts,
+    variants,
 )
+from pod_controller.compiler.frontend.canonical import Grid
 from pod_proto import compiler_pb2, marks
 from pod_proto.compiler_pb2 import Port
 
 
 def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Compiled, Block]:
     """The program's name, devices and ports, and its ops for one device."""
+    compiled, block = _read(request.module, request)
+    if request.variants:
+        others = [variants.Variant(*_read(x.module, request), x.replicas) for x in request.variants]
+        block = variants.merge(compiled, block, others)
+    if request.is_replicated and not _involves_others(block):
+        del compiled.devices[1:]
+    borrowed = tuple(at for at, port in enumerate(compiled.parameters) if not port.donated)
+    return compiled, Block(block.parameters, block.ops, block.results, borrowed)
+
+
+def _involves_others(block: Block) -> bool:
+    ops = block.walk()
+    return any(
+        traits(op).effects is Effects.COMMUNICATES or op.name == "partition_id" for op in ops
+    )
+
+
+def _read(sent: bytes, request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Compiled, Block]:
     mesh = {axis.name: axis.size for axis in request.mesh}
     devices = list(request.devices) or meshes.place(mesh, Slice.from_json(request.slice))
+    partitions = 1 if request.is_replicated else len(devices)
     with make_ir_context() as context, sources.remembering():
-        whole, layout = _deserialize(context, request.module), None
-        artifact = request.module
+        artifact, layout = hlo.to_stablehlo(sent) if request.is_hlo else sent, None
+        whole = _deserialize(context, artifact, request)
+        identity = _identity(whole) if request.wants_identity else b""
         custom_calls.refuse_what_needs_the_client(whole, artifact)
         if request.HasField("step"):
             from pod_controller.compiler.frontend.sharding import (
@@ -52,20 +79,17 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
             layout = annotate.shard_step(whole, request.step, mesh)
             artifact = whole.operation.get_asm(binary=True, enable_debug_info=True)
         asked, artifact = user_layouts.take(whole, artifact)
-        artifact = offload.protect_transfers(whole, artifact)
-        artifact = psums.mark_explicit(whole, artifact)
         marked = whole.operation.attributes.get(marks.FLAGS)
-        given_flags = json.loads(marked.value) if marked else {}
-        if flags.is_on(given_flags, flags.SHARDED_RANDOM_BITS):
-            artifact = random_bits.make_elementwise(whole, artifact)
-        if len(devices) > 1:
-            artifact = batching.find_batch_dimensions(whole, artifact)
-            artifact = repairs.repair(whole, artifact, use_shardy=request.use_shardy)
-        parts = partition.partition(artifact, len(devices), request)
-        name = whole.operation.attributes["sym_name"].value
+        given_flags = {**request.flags, **(json.loads(marked.value) if marked else {})}
+        artifact = _prepare(whole, artifact, given_flags, partitions, request)
+        parts = partition.partition(artifact, partitions, request)
+        name = request.name or whole.operation.attributes["sym_name"].value
         module = ir.Module.parse(parts.module)
         attribution.credit_constraints(module)
-        block = attribution.attribute(importer.import_module(module, len(devices)), name)
+        block = importer.import_module(module, Grid(len(devices), request.is_replicated))
+        block = attribution.attribute(block, name)
+        if request.is_hlo:
+            block = attribution.credit_gradients(block)
         # Partitioning forgets donation and memory kinds, so they come from the program as sent.
         main: Any = ir.SymbolTable(whole.operation)["main"]
         inputs = _ports(
@@ -99,17 +123,41 @@ def read_program(request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Com
         is_eager=is_eager,
         flags=given_flags,
         is_ieee=request.is_ieee,
+        identity=identity,
+        is_torch=request.is_hlo,
+        is_replicated=request.is_replicated,
     )
-    if len(devices) > 1 and not request.use_shardy:
-        compiled.warnings.extend(repairs.unrepaired(block))
     ends = zip(inputs + outputs, block.parameters + block.results, strict=True)
     on_host = {x: x.in_space(Space.HOST) for port, x in ends if port.memory_kind != "device"}
-    block = rewriting.substitute(block, on_host)
-    borrowed = tuple(at for at, port in enumerate(inputs) if not port.donated)
-    return compiled, Block(block.parameters, block.ops, block.results, borrowed)
+    return compiled, rewriting.substitute(block, on_host)
 
 
-def _deserialize(context: Any, artifact: bytes) -> Any:
+def _prepare(
+    whole: Any,
+    artifact: bytes,
+    given_flags: flags.Flags,
+    partitions: int,
+    request: compiler_pb2.CompileRequest,
+) -> bytes:
+    """`artifact`, which is `whole` serialized, as the partitioner is to get it."""
+    artifact = offload.protect_transfers(whole, artifact)
+    artifact = psums.mark_explicit(whole, artifact)
+    artifact = resizes.spell_out(whole, artifact)
+    if flags.is_on(given_flags, flags.SHARDED_RANDOM_BITS):
+        artifact = random_bits.make_elementwise(whole, artifact)
+    if partitions > 1:
+        artifact = batching.find_batch_dimensions(whole, artifact)
+        artifact = repairs.repair(whole, artifact, use_shardy=request.use_shardy)
+    return partition.expand_batch_norms(artifact, request)
+
+
+def _identity(module: Any) -> bytes:
+    return hashlib.sha256(module.operation.get_asm(enable_debug_info=False).encode()).digest()
+
+
+def _deserialize(context: Any, artifact: bytes, request: compiler_pb2.CompileRequest) -> Any:
+    if request.is_hlo:  # What is made of that is not the portable kind.
+        return ir.Module.parse(artifact)
     try:
         return stablehlo.deserialize_portable_artifact(context, artifact)
     except ValueError:

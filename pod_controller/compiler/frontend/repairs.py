@@ -13,9 +13,14 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from chip_worker.errors import used_at
-from chip_worker.ir.program import Block
-from pod_controller.compiler.frontend import attributes, convolutions, halos, splits, widening
+from pod_controller.compiler.frontend import (
+    attributes,
+    convolutions,
+    gspmd,
+    halos,
+    splits,
+    widening,
+)
 from pod_controller.compiler.frontend.splits import Split
 
 _SDY: Any = sdy  # Its stubs lack most of its classes' members.
@@ -26,21 +31,11 @@ def repair(module: Any, artifact: bytes, *, use_shardy: bool) -> bytes:
     ops = splits.find_ops(module.operation, {*widening.RULES, *_SLICES, *_RULES})
     changes = [widening.RULES[op.name](op) for op in ops if op.name in widening.RULES]
     changes += [_clamp_starts(op) for op in ops if op.name in _SLICES]
-    if use_shardy:  # The older propagation cannot be asked how it will split an op.
-        changes.append(_apply_rules(module, list(filter(_is_suspect, ops))))
+    if suspects := list(filter(_is_suspect, ops)):
+        changes.append((_apply_rules if use_shardy else gspmd.repair)(module, suspects))
     if not any(changes):
         return artifact
     return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
-
-
-def unrepaired(program: Block) -> list[str]:
-    """Warnings for a program that was partitioned without Shardy."""
-    suspects = (op for op in program.walk() if op.name in ("scatter", "convolution"))
-    return [
-        f"With jax_use_shardy_partitioner off, XLA's partitioner can get the {name}{used_at(line)} "
-        "wrong, on any backend, and podsim cannot repair it. Turn that option on."
-        for name, line in dict.fromkeys((op.name, op.source) for op in suspects)
-    ]
 
 
 def _apply_rules(module: Any, ops: list[Any]) -> bool:

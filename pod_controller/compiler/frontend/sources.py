@@ -20,7 +20,7 @@ _ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
 
 _FRAMEWORKS = {
     *("chex", "einops", "equinox", "flax", "haiku", "jax", "jaxlib", "jaxtyping", "keras"),
-    *("optax", "orbax"),
+    *("optax", "orbax", "tensorflow", "torch", "torch_xla"),
 }
 
 
@@ -127,7 +127,7 @@ def _unescaped(text: str) -> str:
 
 def _owner(file: str) -> Owner:
     path = PurePath(file)
-    if path.parts[-3:-1] in (("podsim", "_cli"), ("podsim", "_sdk")):
+    if path.parts[-3:-1] in [("podsim", part) for part in ("_cli", "_frameworks", "_sdk")]:
         return Owner.LAUNCHER
     for at, part in enumerate(path.parts[:-1]):
         if part in ("site-packages", "dist-packages"):
