@@ -7,13 +7,11 @@ import argparse
 from pydoc_data.topics import topics
 
 import torch
-import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 import transformers
-from torch.nn.parallel import DistributedDataParallel
 
 
 def load(options):
@@ -26,16 +24,20 @@ def load(options):
     return model, torch.tensor(tokens).reshape(shape)
 
 
-def train(model, batches, options, sync):
+def train(model, batches, options, update):
     """Yields each step's loss."""
     optimizer = torch.optim.SGD(model.parameters(), options.learning_rate)
     for tokens in batches:
         optimizer.zero_grad()
         loss = model(tokens, labels=tokens).loss
         loss.backward()
-        optimizer.step()
-        sync()  # It compiles and launches all that has been traced since the last one.
+        update(optimizer)
         yield loss
+
+
+def update_on_tpu(optimizer):
+    """It averages the replicas' gradients, if there are replicas, and launches the whole step."""
+    xm.optimizer_step(optimizer, barrier=True)
 
 
 def move(model):
@@ -52,17 +54,16 @@ def by_spmd(options):
     for weight in move(model).parameters():
         xs.mark_sharding(weight, mesh, (*[None] * (weight.ndim - 1), "fsdp"))
     batches = (xs.mark_sharding(x.to("xla"), mesh, ("fsdp", None)).global_tensor for x in batches)
-    for step, loss in enumerate(train(model, batches, options, torch_xla.sync), 1):
+    for step, loss in enumerate(train(model, batches, options, update_on_tpu), 1):
         print(f"step {step}: loss {loss.item():.4f}", flush=True)
 
 
 def as_replica(rank, options):
     """Each device has a process, a copy of the model and a share of each batch."""
-    dist.init_process_group("xla", init_method="xla://")
     model, batches = load(options)
-    model = DistributedDataParallel(move(model), gradient_as_bucket_view=True)
+    move(model)
     batches = (x.chunk(xr.world_size())[rank].to("xla") for x in batches)
-    for step, loss in enumerate(train(model, batches, options, torch_xla.sync), 1):
+    for step, loss in enumerate(train(model, batches, options, update_on_tpu), 1):
         mean = xm.all_reduce(xm.REDUCE_SUM, loss.detach(), scale=1 / xr.world_size()).item()
         xm.master_print(f"step {step}: loss {mean:.4f}", flush=True)
 

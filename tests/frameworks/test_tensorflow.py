@@ -15,7 +15,7 @@ import podsim
 from helpers import ROOT, line_of, podsim_command
 from podsim._pjrt import abi, plugin
 
-pytestmark = pytest.mark.tensorflow
+pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore::DeprecationWarning:gast")]
 
 EXAMPLE = ROOT / "examples" / "submit_tensorflow.py"
 

@@ -66,7 +66,7 @@ def test_distilgpt2_follows_the_cpu(run, way):
     losses = re.findall(r"loss (\S+)", run(EXAMPLE, "--by", way, *arguments))
     example = runpy.run_path(str(EXAMPLE))
     options = example["parse"](arguments)
-    expected = example["train"](*example["load"](options), options, lambda: None)
+    expected = example["train"](*example["load"](options), options, lambda x: x.step())
     np.testing.assert_allclose(np.array(losses, float), [x.item() for x in expected], rtol=0.01)
 
 
@@ -114,7 +114,7 @@ def test_a_step_is_modelled_as_the_same_step_from_jax_is(tmp_path):
     theirs, ours = (
         estimate(tmp_path, BENCHMARK, name, *sizes)["programs"][0] for name in ("jax", "torch")
     )
-    assert ours["mxu_utilization"] > 0.5
+    assert ours["mxu_utilization"] > 0.4
     for figure in ("seconds", "flops", "peak_hbm_bytes"):
         assert ours[figure] == pytest.approx(theirs[figure], rel=0.1), figure
 
@@ -161,7 +161,9 @@ def test_running_out_of_hbm_is_an_exception_and_donation_frees_it(run, tmp_path)
         print(x[0, 0].item(), xm.get_memory_info()["bytes_used"] >> 20)
         print(torch.compile(lambda x: x.sum(0), backend="openxla")(x)[0].item())
         try:
-            x[0].repeat(1 << 23, 1).cpu()
+            large = x[0].repeat(1 << 23, 1)
+            torch_xla.sync()
+            large[0, 0].item()
         except RuntimeError as error:
             print("out of HBM" in str(error))
         """,

@@ -162,7 +162,10 @@ def _run_and_report(
             for note in controller.notes:
                 say(f"note: {note}")
         if status == 0 and report and not pod._client.status().sessions_opened:
-            say("the script never used the pod. Does it set JAX_PLATFORMS or jax_platforms?")
+            say(
+                "the script never used the pod, which serves JAX and torch_xla, and not "
+                "TensorFlow's own devices. Does it set JAX_PLATFORMS, jax_platforms or PJRT_DEVICE?"
+            )
     return status, report
 
 

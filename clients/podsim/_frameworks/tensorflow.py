@@ -1,6 +1,7 @@
 """Makes a JAX function of one that TensorFlow compiles with XLA, by way of its HLO."""
 
 import importlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
 from podsim._errors import PodsimError
+
+_OP_NAME = re.compile(r':"\("([^"]+)"')  # As in "MatMul:"("dense/matmul").
 
 
 def is_function(function: object) -> bool:
@@ -121,7 +124,33 @@ def _compile(function: Any, arguments: Sequence[Any]) -> _Compiled:
         ) from None
     variables = {id(variable.handle): variable for variable in concrete.variables}
     captured = [variables.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
-    return _Compiled(conversions.hlo_to_stablehlo(hlo), captured, returned[-1])
+    module = _with_users_lines(conversions.hlo_to_stablehlo(hlo), concrete.graph)
+    return _Compiled(module, captured, returned[-1])
+
+
+def _with_users_lines(module: bytes, graph: Any) -> bytes:
+    """The HLO only names each op of the graph. A gradient's gets its forward op's line."""
+    frames = {op.name: _users_frame(op.traceback) for op in graph.get_operations()}
+
+    def locate(op: Any) -> Any:
+        name = found[1] if (found := _OP_NAME.search(str(op.location))) else ""
+        forward = name.removeprefix("gradient_tape/").rpartition("/")[0]
+        if frame := frames.get(forward) or frames.get(name):
+            line = ir.Location.name(frame.name, ir.Location.file(frame.filename, frame.lineno, 0))
+            op.location = ir.Location.name(op.name.partition(".")[2], line)  # As JAX writes one.
+        return ir.WalkResult.ADVANCE
+
+    with mlir.make_ir_context():
+        parsed: Any = ir.Module.parse(module)
+        parsed.operation.walk(_drop_copy)
+        parsed.operation.walk(locate)
+        return bytes(parsed.operation.get_asm(binary=True, enable_debug_info=True))
+
+
+def _users_frame(stack: Any) -> Any:
+    """The innermost that is in no installed package."""
+    frames = (frame for frame in reversed(list(stack or ())) if frame.filename != __file__)
+    return next((frame for frame in frames if "-packages" not in frame.filename), None)
 
 
 def _flatten(tree: Any, structures: list[Any]) -> list[Any]:
@@ -151,7 +180,6 @@ def _result_types(*arguments: Any, module: bytes) -> list[Any]:
 def _lower(context: Any, *arguments: Any, module: bytes) -> list[Any]:
     """It may compute in 64 bits where JAX, outside it, has 32."""
     parsed: Any = ir.Module.parse(module)
-    parsed.operation.walk(_drop_copy)
     kind, outer = _main(parsed).type, context.module_context
     name = mlir.merge_mlir_modules(outer.module, "tensorflow", parsed, outer.symbol_table)
     given = [stablehlo.convert(*pair) for pair in zip(kind.inputs, arguments, strict=True)]

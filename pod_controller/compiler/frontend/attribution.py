@@ -204,7 +204,7 @@ def _borrow_lines(ops: Sequence[Op], lines: dict[Op, str]) -> None:
 
 
 def credit_gradients(main: Block) -> Block:
-    """Gives each op of PyTorch's backward pass, which has no stack, a line of the forward pass.
+    """Gives each op of PyTorch's backward pass, whose stack is not the user's, a forward line.
 
     It reads a weight or a saved activation, and takes the line that first read that. One that
     reads only other gradients stays with them.
@@ -214,11 +214,11 @@ def credit_gradients(main: Block) -> Block:
     ops = []
     for op in main.ops:
         source, arrays = op.source, [value for value in op.operands if value.size > 1]
-        if source:
+        if isinstance(source, Line) and source.stack.nearest()[0].owner < Owner.FRAMEWORK:
             lines |= {value: source for value in arrays if value not in lines}
         else:
             forward = next(filter(None, map(lines.get, arrays)), "")
-            source = forward or next(filter(None, map(made.get, arrays)), "")
+            source = forward or next(filter(None, map(made.get, arrays)), source)
             if forward and len(op.operands) == 1:
                 lines |= dict.fromkeys(op.results, forward)
         made |= dict.fromkeys(op.results, source)

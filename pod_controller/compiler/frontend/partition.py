@@ -15,6 +15,7 @@ from jaxlib import xla_client
 from jaxlib._hlo import HloModule
 
 from chip_worker.errors import Code, PodError
+from pod_controller.compiler.frontend import splits
 from pod_controller.compiler.process import MOST_PROGRAMS
 from pod_proto import compiler_pb2
 
@@ -41,6 +42,8 @@ _HOOK_PASSES = (
 )
 _HOOK = "podsim"
 
+_BATCH_NORMS = [f"stablehlo.batch_norm_{x}" for x in ("grad", "inference", "training")]
+
 
 @dataclasses.dataclass(frozen=True)
 class Partitioned:
@@ -66,9 +69,12 @@ def partition(whole: bytes, count: int, request: compiler_pb2.CompileRequest) ->
     )
 
 
-def expand_batch_norms(whole: bytes, request: compiler_pb2.CompileRequest) -> bytes:
-    """The partitioner cannot split them, and a CPU's compiler expands them only after it."""
-    if b"batch_norm" not in whole:
+def expand_batch_norms(module: Any, whole: bytes, request: compiler_pb2.CompileRequest) -> bytes:
+    """The partitioner cannot split them, and a CPU's compiler expands them only after it.
+
+    `whole` is `module` serialized, and far quicker to search.
+    """
+    if b"batch_norm" not in whole or not splits.find_ops(module.operation, _BATCH_NORMS):
         return whole
     return bytes(mlir.hlo_to_stablehlo(_run_passes(whole, ("batchnorm_expander",), 1, request)))
 

@@ -87,9 +87,9 @@ def _read(sent: bytes, request: compiler_pb2.CompileRequest) -> tuple[compiler_p
         module = ir.Module.parse(parts.module)
         attribution.credit_constraints(module)
         block = importer.import_module(module, Grid(len(devices), request.is_replicated))
-        block = attribution.attribute(block, name)
         if request.is_hlo:
             block = attribution.credit_gradients(block)
+        block = attribution.attribute(block, name)
         # Partitioning forgets donation and memory kinds, so they come from the program as sent.
         main: Any = ir.SymbolTable(whole.operation)["main"]
         inputs = _ports(
@@ -148,7 +148,7 @@ def _prepare(
     if partitions > 1:
         artifact = batching.find_batch_dimensions(whole, artifact)
         artifact = repairs.repair(whole, artifact, use_shardy=request.use_shardy)
-    return partition.expand_batch_norms(artifact, request)
+    return partition.expand_batch_norms(whole, artifact, request)
 
 
 def _identity(module: Any) -> bytes:
