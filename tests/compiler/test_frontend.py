@@ -39,7 +39,7 @@ def test_xla_still_partitions_with_the_passes_that_we_name():
 
 
 def test_a_renamed_hook_is_reported(monkeypatch):
-    monkeypatch.setitem(partition._FLAGS, "xla_enable_hlo_passes_only", ",".join(partition._PASSES))
+    monkeypatch.setattr(partition, "_HOOK_PASSES", ())
     with pytest.raises(PodError, match="never ran podsim's hook"):
         compile_sharded(jnp.negative, (8,), a=1)
 
