@@ -85,8 +85,6 @@ def set_of(row):
 
 def workload(row):
     """Raises KeyError or ValueError for a row that describes no program known here."""
-    if row.get("topology", "").endswith("_twisted"):
-        raise NotModelledError("a twisted torus")
     if "kernel" in row:
         return kernel(row)
     if "program" in row:

@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -38,12 +39,18 @@ class Device:
         self._scratchpad = Scratchpad(router.slice.chip.vmem_bytes)
         self._run: Run | None = None
         self._sites: list[str] = []
-        self._queue: queue.SimpleQueue[tuple[Work, Respond]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Work, Respond] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"device {number}", daemon=True)
         self._thread.start()
 
     def submit(self, work: Work, respond: Respond) -> None:
         self._queue.put((work, respond))
+
+    def close(self) -> None:
+        """Aborts what it has been given, and returns once its thread has ended."""
+        self.mailbox.close(sys.maxsize)
+        self._queue.put(None)
+        self._thread.join()
 
     def answer(self, run: int, callback: Callback) -> None:
         data = callback.SerializeToString()
@@ -55,8 +62,9 @@ class Device:
         return Callback.FromString(bytes(self.mailbox.take(label)))
 
     def _serve(self) -> None:
-        while True:
-            self._perform(*self._queue.get())
+        while task := self._queue.get():
+            self._perform(*task)
+            del task  # Or an idle device would hold it.
 
     def _perform(self, work: Work, respond: Respond) -> None:
         run = self._run = Run(work.run, functools.partial(self._call_host, work.run, respond))

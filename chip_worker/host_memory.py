@@ -28,9 +28,9 @@ _KEEPING = {
 class Keeper:
     """It changes how the whole process allocates."""
 
-    def __init__(self, chips: int, arena: Arena) -> None:
+    def __init__(self, chips: int) -> None:
+        self.arenas: dict[str, Arena] = {}  # By network.
         self._most = _usable_bytes() * _KEPT_SHARE / chips
-        self._arena = arena
         self._was_used = threading.Event()
         self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         if self._glibc:
@@ -41,7 +41,8 @@ class Keeper:
     def note_freeing(self) -> None:
         """A large chip gives back at once, or the controller would find too little RAM."""
         self._was_used.set()
-        if self._glibc and _private_bytes() + self._arena.held_bytes() > self._most:
+        shared = sum(arena.held_bytes() for arena in list(self.arenas.values()))
+        if self._glibc and _private_bytes() + shared > self._most:
             self._give_back()
 
     def _watch(self) -> None:
@@ -52,7 +53,8 @@ class Keeper:
             self._give_back()
 
     def _give_back(self) -> None:
-        self._arena.trim()
+        for arena in list(self.arenas.values()):
+            arena.trim()
         if self._glibc:
             self._glibc.malloc_trim(0)
 

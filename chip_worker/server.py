@@ -1,6 +1,7 @@
 """A chip as a gRPC server. Ray runs one `ChipServer` in each actor."""
 
 import contextlib
+import gc
 import os
 import queue
 import signal
@@ -11,35 +12,39 @@ from concurrent import futures
 import grpc
 import numpy as np
 
-from chip_worker import host_memory
+from chip_worker import free_ram, host_memory
 from chip_worker.device import Device, Work
 from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
 from chip_worker.ir import dtypes, encoding
+from chip_worker.network import links
 from chip_worker.network.links import Router
 from pod_proto import channels, chip_pb2, chip_pb2_grpc
 from pod_proto.chip_pb2 import Command, Reply
+from pod_proto.security import Secrets
 
 Outbox = queue.SimpleQueue[Iterable[Reply] | None]
 
+# Each link and each of the controller's calls holds one. They are made only as they are needed.
+_MOST_THREADS = 1024
+
 
 class ChipServer:
-    def __init__(self, slice_json: str, chip: int, token: str, host: str, transport: str) -> None:
+    """It has no place in a torus of its own: the controller gives it one in each network."""
+
+    def __init__(self, pod_chips: int, secrets: Secrets, host: str, transport: str) -> None:
         # Threads made from here on inherit this. They wait their turn when they are woken, which
         # saves a quarter of the time where chips outnumber cores.
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        slice_ = Slice.from_json(slice_json)
-        router = Router(slice_, chip, token, host if transport == "auto" else None)
-        keeper = host_memory.Keeper(slice_.chips, router.arena)
-        # Each link holds a thread, and may for a while after it has been replaced. The rest serve
-        # the controller, or refuse a stranger.
-        threads = futures.ThreadPoolExecutor(2 * len(slice_.fabric.neighbours(chip)) + 4)
-        self._server = grpc.server(threads, [router.handler()], options=channels.OPTIONS)
-        chip_pb2_grpc.add_ChipServicer_to_server(
-            _Control(chip, router, keeper, token), self._server
+        service = _Service(secrets, host if transport == "auto" else None, pod_chips)
+        self._server = grpc.server(
+            futures.ThreadPoolExecutor(_MOST_THREADS),
+            [links.handler(secrets.token, service.routers)],
+            options=channels.OPTIONS,
         )
-        port = self._server.add_insecure_port(channels.join_address(host, 0))
+        chip_pb2_grpc.add_ChipServicer_to_server(service, self._server)
+        port = secrets.listen(self._server, channels.join_address(host, 0))
         self._address = channels.join_address(host, port)
         self._server.start()
 
@@ -51,40 +56,67 @@ class ChipServer:
         threading.Event().wait()
 
 
-class _Control(chip_pb2_grpc.ChipServicer):
-    """Obeys the controller. Only runs wait for a device, so reads and probes overtake them."""
-
-    def __init__(self, chip: int, router: Router, keeper: host_memory.Keeper, token: str) -> None:
-        self._chip = chip
-        self._router = router
-        self._keeper = keeper
-        self._token = token
-        # Arrays never change once they are here, which lets buffers share them.
-        self._buffers: dict[int, dtypes.Array] = {}
-        self._devices = {n: Device(n, router, self._buffers) for n in router.mailboxes}
+class _Service(chip_pb2_grpc.ChipServicer):
+    def __init__(self, secrets: Secrets, shared_host: str | None, pod_chips: int) -> None:
+        self.routers: dict[str, Router] = {}  # By network.
+        self._secrets = secrets
+        self._shared_host = shared_host
+        self._keeper = host_memory.Keeper(pod_chips)
 
     def Control(
         self, request_iterator: Iterator[Command], context: grpc.ServicerContext
     ) -> Iterator[Reply]:
-        if not channels.is_authorized(context.invocation_metadata(), self._token):
+        if not channels.is_authorized(context.invocation_metadata(), self._secrets.token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, channels.WRONG_TOKEN)
         outbox = Outbox()
-        threading.Thread(target=self._listen, args=(request_iterator, outbox), daemon=True).start()
+        threading.Thread(target=self._serve, args=(request_iterator, outbox), daemon=True).start()
         for replies in iter(outbox.get, None):
             yield from replies
 
-    def _listen(self, commands: Iterator[Command], outbox: Outbox) -> None:
+    def _serve(self, commands: Iterator[Command], outbox: Outbox) -> None:
+        with contextlib.suppress(grpc.RpcError):  # The controller has gone.
+            self._obey_until_the_end(next(commands).join, commands, outbox)
+        outbox.put(None)
+        gc.collect()  # A network's parts refer to each other, and hold its shared memory.
+        self._keeper.note_freeing()
+
+    def _obey_until_the_end(
+        self, join: Command.Join, commands: Iterator[Command], outbox: Outbox
+    ) -> None:
+        slice_, name = Slice.from_json(join.slice), join.network
+        router = Router(slice_, join.chip, self._secrets, self._shared_host, name)
+        self.routers[name], self._keeper.arenas[name] = router, router.arena
+        control = _Control(join.chip, router, self._keeper)
         try:
-            for command in commands:
-                try:
-                    self._obey(command, outbox)
-                except Exception as error:
-                    failure = PodError.wrap(error, f"on chip {self._chip}")
-                    outbox.put([Reply(id=command.id, failure=failure.to_proto())])
-        except grpc.RpcError:
-            pass  # The controller has gone.
+            control.listen(commands, outbox)
         finally:
-            outbox.put(None)
+            del self.routers[name], self._keeper.arenas[name]
+            control.close()
+
+
+class _Control:
+    """Obeys the controller. Only runs wait for a device, so reads and probes overtake them."""
+
+    def __init__(self, chip: int, router: Router, keeper: host_memory.Keeper) -> None:
+        self._chip = chip
+        self._router = router
+        self._keeper = keeper
+        # Arrays never change once they are here, which lets buffers share them.
+        self._buffers: dict[int, dtypes.Array] = {}
+        self._devices = {n: Device(n, router, self._buffers) for n in router.mailboxes}
+
+    def close(self) -> None:
+        self._router.close()
+        for device in self._devices.values():
+            device.close()
+
+    def listen(self, commands: Iterator[Command], outbox: Outbox) -> None:
+        for command in commands:
+            try:
+                self._obey(command, outbox)
+            except Exception as error:
+                failure = PodError.wrap(error, f"on chip {self._chip}")
+                outbox.put([Reply(id=command.id, failure=failure.to_proto())])
 
     def _obey(self, command: Command, outbox: Outbox) -> None:
         self._free(command)
@@ -107,7 +139,7 @@ class _Control(chip_pb2_grpc.ChipServicer):
                 answer = command.answer
                 self._devices[answer.device].answer(answer.run, answer.callback)
             case "probe":
-                outbox.put([Reply(id=command.id, status=self._status())])
+                outbox.put([Reply(id=command.id, status=self._status(command.probe))])
             case "halt":
                 signal.raise_signal(signal.SIGSTOP if command.halt.freeze else signal.SIGKILL)
 
@@ -145,7 +177,7 @@ class _Control(chip_pb2_grpc.ChipServicer):
 
         self._devices[work.device].submit(work, respond)
 
-    def _status(self) -> chip_pb2.ChipStatus:
+    def _status(self, probe: Command.Probe) -> chip_pb2.ChipStatus:
         return chip_pb2.ChipStatus(
             chip=self._chip,
             process_id=os.getpid(),
@@ -153,6 +185,7 @@ class _Control(chip_pb2_grpc.ChipServicer):
             links=[link.status() for _, link in sorted(self._router.links.items())],
             bytes_received=self._router.bytes_received,
             buffers=len(self._buffers),
+            available_ram_bytes=free_ram.available_bytes() if probe.wants_ram else 0,
             programs=sum(len(device.programs) for device in self._devices.values()),
         )
 

@@ -24,7 +24,8 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
-    command: podsim up --foreground --slice ${PODSIM_SLICE:-v5e-8} --state-dir /state --host 0.0.0.0 --port 8470
+    # Without TLS, since only these three and the host's loopback can reach it.
+    command: podsim up --foreground --slice ${PODSIM_SLICE:-v5e-8} --state-dir /state --host 0.0.0.0 --port 8470 --no-tls
     init: true
     network_mode: service:prometheus
     restart: on-failure

@@ -100,6 +100,14 @@ def small_chip(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def tiny_cubes(tmp_path_factory):
+    """A chip file by which each chip is a cube."""
+    path = tmp_path_factory.mktemp("chip") / "cubes.toml"
+    path.write_text("cube_side = 1\n")
+    return path
+
+
 @pytest.fixture
 def small_service(pods, small_chip):
     """Four chips without wraparound, of two devices that have 64 MiB of HBM and 256 KiB of VMEM."""

@@ -9,13 +9,15 @@ from chip_worker.hardware.chips import (
     read_configuration,
 )
 from chip_worker.hardware.faults import CUT, LinkFaults
-from chip_worker.hardware.names import MOST_CHIPS, named_slices, parse_slice
-from chip_worker.hardware.slices import Slice
+from chip_worker.hardware.names import MOST_CHIPS, named_slices, parse_part, parse_slice
+from chip_worker.hardware.slices import CHIPS_OF_A_HOST, WHAT_HAS_CUBES, Slice
 from chip_worker.hardware.units import format_bytes, format_time
 
 __all__ = [
+    "CHIPS_OF_A_HOST",
     "CUT",
     "MOST_CHIPS",
+    "WHAT_HAS_CUBES",
     "Chip",
     "HardwareError",
     "LinkFaults",
@@ -26,6 +28,7 @@ __all__ = [
     "generations",
     "named_slices",
     "override",
+    "parse_part",
     "parse_slice",
     "read_configuration",
 ]

@@ -70,6 +70,8 @@ class Chip:
     link_share: float  # Of the nominal bandwidth, sustained.
     collective_microseconds: float  # To start one and synchronize its members.
     relay_microseconds: float  # For a member to pass a block on, beyond the hop's own latency.
+    cube_side: int  # Of the cubes that optical switches join into slices, or 0 if there are none.
+    rewire_seconds: float  # For the switches to make a new slice of them.
     pod_chips: int
     shapes: tuple[str, ...]  # The named slices, other than those made of whole cubes.
     wraparound: str  # A key of `names.WRAPAROUND_RULES`.
@@ -103,6 +105,10 @@ class Chip:
     @property
     def cores_per_device(self) -> int:
         return self.cores // self.devices
+
+    def storage_seconds(self, size: float) -> float:
+        """To read or write so many bytes of a checkpoint, through its host and the network."""
+        return size / (min(self.pcie_gbps, self.dcn_gbps) * 1e9)
 
     @classmethod
     def from_figures(cls, figures: dict[str, Any]) -> "Chip":
@@ -144,6 +150,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "_ghz": (0.001, 100),
     "_microseconds": (0, 10_000_000),
     "_nanoseconds": (0, 10_000_000_000),
+    "_seconds": (0, 1_000_000),
     "_slots": (0.001, 10_000),
     "_share": (0.001, 1),
     "_speedup": (0.001, 1000),
@@ -165,6 +172,8 @@ def override(chip: Chip, file: str | os.PathLike[str]) -> Chip:
     if not changes:
         raise HardwareError(f"{file} sets no figure. {_FORM}")
     for name, value in changes.items():
+        if name == "cube_side" and not chip.cube_side:
+            raise HardwareError(f"{file} sets cube_side, and {chip.generation} has no cubes.")
         if name not in _ADJUSTABLE:
             guesses = difflib.get_close_matches(name.lower(), _ADJUSTABLE, n=1)
             hint = f" Did you mean {guesses[0]!r}?" if guesses else ""

@@ -12,13 +12,11 @@ from chip_worker.hardware.slices import Slice
 
 Shape = tuple[int, ...]
 
-# Large 3D slices are built of 4x4x4 cubes, with no side over 256 (xpk, system_characteristics.py).
-_CUBE_SIDE = 4
-_LONGEST_SIDE = 256
+_LONGEST_SIDE = 256  # Of a slice that is built of cubes (xpk, system_characteristics.py).
 
 # Whether the axis of length `side` is a ring (MaxText, accelerator_to_spec_map.py).
 WRAPAROUND_RULES: dict[str, Callable[[Chip, Shape, int], bool]] = {
-    "whole_cubes": lambda chip, shape, side: all(other % _CUBE_SIDE == 0 for other in shape),
+    "whole_cubes": lambda chip, shape, side: all(x % chip.cube_side == 0 for x in shape),
     "full_axis": lambda chip, shape, side: side == math.isqrt(chip.pod_chips),
     "full_pod": lambda chip, shape, side: set(shape) == {math.isqrt(chip.pod_chips)},
 }
@@ -29,7 +27,8 @@ MOST_CHIPS = 1 << 16
 _MOST_SLICES = 256
 
 _NAME = re.compile(
-    r"(\w+)(?:-(\d{1,30})|[:-](\d{1,30}(?:x\d{1,30})*))(\+wrap)?",  # xpk has - before a shape.
+    # xpk has - before a shape.
+    r"(\w+)(?:-(\d{1,30})|[:-](\d{1,30}(?:x\d{1,30})*)(_twisted|_untwisted)?)(\+wrap)?",
     re.ASCII,
 )
 
@@ -40,12 +39,30 @@ _NICKNAMES = {"trillium": "v6e", "ironwood": "tpu7x"}
 def parse_slice(
     name: str, num_slices: int = 1, chip_file: str | os.PathLike[str] | None = None
 ) -> Slice:
-    """Reads `v5e-8`, `v5p:4x4x8`, `v5p-4x4x8` or any of them with `+wrap`, in any letter case."""
+    """Reads `v5e-8`, `v5p:4x4x8`, `v5p-4x4x8` or any of them with `+wrap`, in any letter case.
+
+    A shape may end in `_twisted` or `_untwisted`.
+    """
     _require_slice_count(num_slices)
+    return _parse(name, num_slices, lambda x: x if chip_file is None else override(x, chip_file))
+
+
+def parse_part(name: str, pod: Slice) -> Slice:
+    """A slice of the pod's own chips, which a chip file may have changed."""
+
+    def own(chip: Chip) -> Chip:
+        if chip.generation != pod.chip.generation:
+            raise HardwareError(f"{brief(name)} is no part of this pod, which is {pod.name}.")
+        return pod.chip
+
+    return _parse(name, 1, own)
+
+
+def _parse(name: str, num_slices: int, adjust: Callable[[Chip], Chip]) -> Slice:
     match = _NAME.fullmatch(str(name).strip().lower())
     if not match or match[1] not in _prefixes():
         raise _unknown(name)
-    prefix, cores, sides, wrap = match.groups("")
+    prefix, cores, sides, twist, wrap = match.groups("")
     chip = _prefixes()[prefix]
     if sides:
         shape = _sides(sides)
@@ -58,13 +75,20 @@ def parse_slice(
         shape = _shapes_by_cores(chip)[int(cores)]
     else:
         raise _unknown(name)
-    rule = WRAPAROUND_RULES[chip.wraparound]
+    chip, rule, is_twisted = adjust(chip), WRAPAROUND_RULES[chip.wraparound], twist == "_twisted"
+    if is_twisted and (len(shape) != 3 or set(shape) != {min(shape), 2 * min(shape)}):
+        raise HardwareError(
+            f"Slice {brief(name)} cannot twist. Only shapes of k x k x 2k and k x 2k x 2k can, as "
+            "in v5p:4x4x8_twisted or v4:4x8x8_twisted."
+        )
+    size = f":{sides}" if sides else f"-{cores}"
     slice_ = Slice(
-        name=chip.generation + (f":{sides}" if sides else f"-{cores}") + wrap,
-        chip=chip if chip_file is None else override(chip, chip_file),
+        name=chip.generation + size + (twist if is_twisted else wrap),
+        chip=chip,
         topology=shape,
-        wraparound=tuple(bool(wrap) or rule(chip, shape, side) for side in shape),
+        wraparound=tuple(is_twisted or bool(wrap) or rule(chip, shape, side) for side in shape),
         num_slices=num_slices,
+        is_twisted=is_twisted,
     )
     _require_within_limits(slice_)
     return slice_
@@ -116,7 +140,7 @@ def _sides(text: str) -> Shape:
 def _shapes_by_cores(chip: Chip) -> dict[int, Shape]:
     shapes = [_sides(text) for text in chip.shapes]
     if chip.wraparound == "whole_cubes":
-        sides = range(_CUBE_SIDE, _LONGEST_SIDE + 1, _CUBE_SIDE)
+        sides = range(chip.cube_side, _LONGEST_SIDE + 1, chip.cube_side)
         shapes += [
             (x, y, z)
             for x in sides
@@ -141,7 +165,8 @@ def _unknown(name: str) -> HardwareError:
     nearest = [x for chip in chips for x in _nearest(chip, numbers, 3 if len(chips) == 1 else 1)]
     return HardwareError(
         f"There is no slice {brief(name)}. The nearest are {', '.join(nearest)}. "
-        "`podsim slices` lists more; a shape such as v5e:2x3 and the suffix +wrap also work."
+        "`podsim slices` lists more; a shape such as v5e:2x3 or v4:4x4x8_twisted, and the suffix "
+        "+wrap, also work."
     )
 
 

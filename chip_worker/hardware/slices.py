@@ -1,12 +1,13 @@
 """A slice: where its chips and devices are, and which of its links are faulty."""
 
+import collections
 import dataclasses
 import functools
 import json
 import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chip_worker.hardware.chips import Chip, HardwareError, generations
+from chip_worker.hardware.chips import Chip, HardwareError, brief, generations
 from chip_worker.hardware.faults import CUT, LinkFaults
 
 if TYPE_CHECKING:
@@ -15,7 +16,13 @@ if TYPE_CHECKING:
 # Geometry works alike on one index and on a NumPy array of them.
 Index = TypeVar("Index", int, Any)
 
-_CHIPS_OF_A_HOST = 4
+CHIPS_OF_A_HOST = 4
+_MOST_SPARES = 256
+
+WHAT_HAS_CUBES = (
+    "Only slices of three dimensions whose sides are multiples of a cube's are made of cubes. A "
+    "cube's side is 4, unless a chip file sets cube_side."
+)
 
 
 def _digits(index: Index, bases: tuple[int, ...]) -> tuple[Index, ...]:
@@ -36,6 +43,7 @@ class Slice:
     wraparound: tuple[bool, ...]
     num_slices: int = 1
     faults: LinkFaults = ()
+    is_twisted: bool = False  # See `twists`.
 
     @property
     def chips(self) -> int:
@@ -53,7 +61,40 @@ class Slice:
     @property
     def grid_wraps(self) -> tuple[bool, ...]:
         """Whether a link joins the ends of each axis of `device_grid`. Any two slices have one."""
-        return (False, *self.wraparound, True)
+        rings = [
+            wraps and not (self.is_twisted and side < max(self.topology))
+            for wraps, side in zip(self.wraparound, self.topology, strict=True)
+        ]
+        return (False, *rings, True)
+
+    @property
+    def rings(self) -> tuple[bool, ...]:
+        """Whether wrapping adds a link to each axis. Two chips have only one between them."""
+        pairs = zip(self.wraparound, self.topology, strict=True)
+        return tuple(wraps and side > 2 for wraps, side in pairs)
+
+    @property
+    def wiring(self) -> tuple[object, ...]:
+        """The same for all names of one slice, such as v5e-8 and v5e:2x4."""
+        return self.chip.generation, self.topology, self.rings, self.is_twisted, self.num_slices
+
+    @property
+    def switches(self) -> int:
+        """Optical ones, if it is made of whole cubes: one for each place on each axis's face."""
+        side = self.chip.cube_side
+        is_of_cubes = side and not any(length % side for length in self.topology)
+        return 3 * side**2 * self.num_slices if is_of_cubes else 0
+
+    @functools.cached_property
+    def cubes(self) -> list[list[int]]:
+        """The chips of each, if it is made of whole cubes. Both are numbered as chips are."""
+        side, found = self.chip.cube_side, collections.defaultdict(list)
+        if not self.switches:
+            return []
+        for chip in range(self.chips):
+            *position, slice_index = self.chip_position(chip)
+            found[slice_index, *(at // side for at in reversed(position))].append(chip)
+        return [found[place] for place in sorted(found)]
 
     def device_position(self, device: Index) -> tuple[Index, ...]:
         return _digits(device, self.device_grid)
@@ -74,13 +115,19 @@ class Slice:
     def devices_of_hosts(self, hosts: int) -> list[list[int]]:
         """Each host's, if the chips are shared out evenly among so many."""
         if hosts < 1 or self.chips % hosts:
-            usual = max(1, self.chips // _CHIPS_OF_A_HOST)
+            usual = max(1, self.chips // CHIPS_OF_A_HOST)
             raise HardwareError(
                 f"{self.name} has {self.chips} chips, which {hosts} hosts cannot share evenly. "
                 f"Try {usual}, or another number that divides them."
             )
         devices, share = self.devices_by_host(), self.devices // hosts
         return [sorted(devices[at : at + share]) for at in range(0, self.devices, share)]
+
+    def check_spares(self, cubes: object) -> None:
+        if type(cubes) is not int or not 0 <= cubes <= _MOST_SPARES:
+            raise HardwareError(f"Spare cubes are from 0 to {_MOST_SPARES}, not {brief(cubes)}.")
+        if cubes and not self.cubes:
+            raise HardwareError(f"{self.name} can have no spare cubes. {WHAT_HAS_CUBES}")
 
     def device_attributes(self, device: int) -> dict[str, int | tuple[int, ...]]:
         """Under the names that a TPU's devices have them."""
@@ -104,7 +151,7 @@ class Slice:
         # A builder needs NumPy, which the command would otherwise wait for each time it starts.
         from chip_worker.hardware import torus
 
-        return torus.build(self.chip, self.topology, self.wraparound, self.num_slices, self.faults)
+        return torus.build(self)
 
     def slowness(self, chip: int, neighbour: int) -> float:
         ends = sorted((chip, neighbour))
@@ -130,6 +177,15 @@ class Slice:
         stride = math.prod(self.topology[:axis])
         return chip + (coordinate - self.chip_position(chip)[axis]) * stride
 
+    def next_along(self, chip: int, axis: int) -> int:
+        """The chip after it up an axis, which from the last is where a wrapping link would lead."""
+        position, side = self.chip_position(chip), self.topology[axis]
+        after = self.moved(chip, axis, (position[axis] + 1) % side)
+        if self.is_twisted and position[axis] + 1 == side < max(self.topology):
+            for long in (at for at, length in enumerate(self.topology) if length > side):
+                after = self.moved(after, long, (position[long] + side) % (2 * side))
+        return after
+
     def describe_chip(self, chip: int) -> str:
         *position, slice_index = self.chip_position(chip)
         within = f" in slice {slice_index}" if self.num_slices > 1 else ""
@@ -144,6 +200,7 @@ class Slice:
             "devices": self.devices,
             "topology": list(self.topology),
             "wraparound": list(self.wraparound),
+            "twisted": self.is_twisted,
             "num_slices": self.num_slices,
             "device_kind": self.chip.device_kind,
             "hbm_bytes_per_device": self.chip.hbm_bytes,
@@ -166,4 +223,5 @@ class Slice:
             tuple(fields["wraparound"]),
             fields["num_slices"],
             tuple(map(tuple, fields["faults"])),
+            fields.get("is_twisted", False),
         )

@@ -1,6 +1,6 @@
 """Builds the fabric of a mesh or a torus, or of several that the data-centre network joins.
 
-Chips are numbered along x, then y, then z, then slice, and routes go in that order too.
+Chips are numbered along x, then y, then z, then slice. Untwisted routes go in that order too.
 """
 
 import functools
@@ -10,9 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chip_worker.hardware import twists
 from chip_worker.hardware.chips import Chip
-from chip_worker.hardware.fabric import MOST_CHIPS_WITH_LINKS, NOWHERE, Array, Fabric, Lane, Leg
-from chip_worker.hardware.faults import LinkFaults
+from chip_worker.hardware.fabric import (
+    MOST_CHIPS_WITH_LINKS,
+    NOWHERE,
+    Array,
+    Fabric,
+    Lane,
+    Leg,
+    Routing,
+)
+from chip_worker.hardware.slices import Slice
 
 
 class _Axis(NamedTuple):
@@ -22,21 +31,26 @@ class _Axis(NamedTuple):
     ports: Array  # By [start, end] coordinate, as is `hops`.
     hops: Array
 
+    def route(self, sources: Array, targets: Array) -> Iterator[Leg]:
+        pairs = self.coordinates[sources] * len(self.hops) + self.coordinates[targets]
+        yield Leg(self.ports.take(pairs), self.hops.take(pairs))
 
-def build(
-    chip: Chip,
-    topology: tuple[int, ...],
-    wraparound: tuple[bool, ...],
-    num_slices: int,
-    faults: LinkFaults,
-) -> Fabric:
-    wiring = _Wiring(chip, math.prod(topology) * num_slices)
+
+def build(slice_: Slice) -> Fabric:
+    chip, topology, num_slices, faults = (
+        slice_.chip,
+        slice_.topology,
+        slice_.num_slices,
+        slice_.faults,
+    )
+    wiring = _Wiring(chip, slice_.chips)
     if chip.devices > 1:
         wiring.join_devices()
+    if slice_.is_twisted:
+        wiring.join_twisted(topology)
     for at, length in enumerate(topology):
-        if length > 1:
-            is_ring = wraparound[at] and length > 2  # Two chips have one link between them.
-            wiring.join_axis("xyz"[at], math.prod(topology[:at]), length, is_ring=is_ring)
+        if length > 1 and not slice_.is_twisted:
+            wiring.join_axis("xyz"[at], math.prod(topology[:at]), length, is_ring=slice_.rings[at])
     if num_slices > 1:
         # A port for each slice would be most of a large estimate's memory, and only a fault or a
         # list of links tells those ports apart.
@@ -45,8 +59,8 @@ def build(
     return Fabric(
         wiring.lanes,
         np.array(wiring.ends, int).reshape(len(wiring.ends), len(wiring.chips)),
-        functools.partial(_dimension_order, wiring.axes),
-        is_separable=True,
+        functools.partial(_in_turn, wiring.routings),
+        is_separable=not slice_.is_twisted,
         devices_per_chip=chip.devices,
         faults=faults,
     )
@@ -59,7 +73,7 @@ class _Wiring:
         self.chips = np.arange(count)
         self.lanes: list[Lane] = []
         self.ends: list[Array] = []  # By port.
-        self.axes: list[_Axis] = []
+        self.routings: list[Routing] = []  # Each takes a message a part of its way.
         self._chip = chip
         self._link_rate = chip.link_gbps * 1e9 * chip.link_share
 
@@ -80,7 +94,27 @@ class _Wiring:
         self.lanes.append(Lane(f"Links along {name}", ports, self._link_rate, latency))
         offsets = _shortest_offsets(length, is_ring=is_ring)
         up_or_down = np.where(offsets > 0, ports.start, ports.start + 1)
-        self.axes.append(_Axis(here, up_or_down, np.abs(offsets)))
+        self.routings.append(_Axis(here, up_or_down, np.abs(offsets)).route)
+
+    def join_twisted(self, shape: tuple[int, ...]) -> None:
+        """The same ports for all three axes, whose routes cannot be found one after another."""
+        count, first_port, wired = math.prod(shape), len(self.ends), twists.wired_steps(shape)
+        places = self.chips % count
+        positions = twists.positions_of(shape, places)
+        ends = [
+            self.chips - places + twists.chip_at(shape, positions + step)
+            if at in wired
+            else np.full_like(places, NOWHERE)
+            for at, step in enumerate(twists.STEPS)
+        ]
+        for at, name in enumerate("xyz"):
+            ports, latency = self._add_ports(ends[2 * at : 2 * at + 2]), self._chip.hop_microseconds
+            self.lanes.append(Lane(f"Links along {name}", ports, self._link_rate, latency))
+        self.routings.append(
+            lambda sources, targets: twists.route(
+                shape, first_port, places[sources], places[targets]
+            )
+        )
 
     def join_slices(self, count: int, *, by_switch: bool) -> None:
         """Joins each chip to its counterparts: by a port for each slice, or by one to a switch."""
@@ -103,17 +137,16 @@ class _Wiring:
             crosses_slices=True,
         )
         self.lanes.append(lane)
-        self.axes.append(_Axis(here, taken, 1 - np.eye(count, dtype=np.int8)))
+        self.routings.append(_Axis(here, taken, 1 - np.eye(count, dtype=np.int8)).route)
 
     def _add_ports(self, ends: list[Array]) -> slice:
         self.ends += ends
         return slice(len(self.ends) - len(ends), len(self.ends))
 
 
-def _dimension_order(axes: list[_Axis], sources: Array, targets: Array) -> Iterator[Leg]:
-    for axis in axes:
-        pairs = axis.coordinates[sources] * len(axis.hops) + axis.coordinates[targets]
-        yield Leg(axis.ports.take(pairs), axis.hops.take(pairs))
+def _in_turn(routings: list[Routing], sources: Array, targets: Array) -> Iterator[Leg]:
+    for routing in routings:
+        yield from routing(sources, targets)
 
 
 def _shortest_offsets(length: int, *, is_ring: bool) -> Array:

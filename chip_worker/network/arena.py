@@ -45,6 +45,7 @@ class Arena:
             # Conda's Python has no os.memfd_create. A failure gives -1, which ftruncate refuses.
             self._file = ctypes.CDLL(None).memfd_create(name.encode(), _CLOSE_ON_EXEC)
             os.ftruncate(self._file, RAM_BYTES)
+            weakref.finalize(self, os.close, self._file)
             self._pages = mmap.mmap(self._file, 0)
             self.invitation = f"{os.getpid()} {self._file} {name}"
         self._address = _address_of(self._pages)

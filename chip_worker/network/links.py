@@ -23,6 +23,7 @@ from chip_worker.network.arena import LEAST_BYTES, Arena, Loan, Window
 from chip_worker.network.delivery import NO_RECEIPT, Inbound, Outbound, Receipt
 from chip_worker.network.mailbox import ENVELOPE, Label, Mailbox, Payload
 from pod_proto import channels, chip_pb2
+from pod_proto.security import Secrets
 
 SERVICE, METHOD = "podsim.Link", "Carry"
 
@@ -45,6 +46,7 @@ _OPTIONS = (
 _ARENA = "podsim-arena"
 # There too, the sending chip and the link's number. The reader repeats it once it is listening.
 _LINK = "podsim-link"
+_NETWORK = "podsim-network"
 
 Frame = tuple[Payload, Payload]
 
@@ -56,7 +58,8 @@ class Link:
         self,
         ends: tuple[int, int],
         address: str,
-        token: str,
+        secrets: Secrets,
+        network: str,
         offered: Arena | None,
         receipt: Callable[[], Receipt],
     ) -> None:
@@ -67,13 +70,14 @@ class Link:
         self._receipt = receipt
         self._bytes_sent = self._bytes_lent = 0
         self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()  # None only wakes.
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._channel = secrets.channel(address, _OPTIONS)
         self._arena: Arena | None = None
         self._failure = ""
         self._is_answered = threading.Event()
         self._is_closed = threading.Event()
         self._counting = threading.Lock()
-        threading.Thread(target=self._stay_connected, args=(token, offered), daemon=True).start()
+        names = (*channels.credentials(secrets.token), (_NETWORK, network))
+        threading.Thread(target=self._stay_connected, args=(names, offered), daemon=True).start()
 
     def verify(self) -> None:
         if not self._is_answered.wait(_CONNECT_SECONDS):
@@ -120,9 +124,9 @@ class Link:
             neighbour=self._neighbour, bytes_sent=self._bytes_sent, bytes_lent=self._bytes_lent
         )
 
-    def _stay_connected(self, token: str, offered: Arena | None) -> None:
+    def _stay_connected(self, names: streams.Metadata, offered: Arena | None) -> None:
         metadata = (
-            *channels.credentials(token),
+            *names,
             (_LINK, f"{self._chip} {self.outbound.link}"),
             (_ARENA, offered.invitation if offered else ""),
         )
@@ -185,14 +189,19 @@ class _Reader:
 
 
 class Router:
-    def __init__(self, slice_: Slice, chip: int, token: str, shared_host: str | None) -> None:
+    """A chip's end of one network: the whole pod's, or that of a slice that a job has of it."""
+
+    def __init__(
+        self, slice_: Slice, chip: int, secrets: Secrets, shared_host: str | None, network: str = ""
+    ) -> None:
         """Neighbours that listen on `shared_host` are offered the arena."""
+        self.network = network
         self.slice = slice_
         self.arena = Arena()
         self.links: dict[int, Link] = {}
         self.mailboxes = {device: Mailbox() for device in slice_.devices_of(chip)}
         self.bytes_received = 0
-        self._token = token
+        self._secrets = secrets
         self._shared_host = shared_host
         self._chip = chip
         self._readers: dict[int, _Reader] = {}  # By neighbour.
@@ -211,7 +220,9 @@ class Router:
                 is_near = address.rpartition(":")[0].strip("[]") == self._shared_host
                 offered = self.arena if is_near else None
                 ends, receipt = (self._chip, neighbour), functools.partial(self._receipt, neighbour)
-                self.links[neighbour] = Link(ends, address, self._token, offered, receipt)
+                self.links[neighbour] = Link(
+                    ends, address, self._secrets, self.network, offered, receipt
+                )
                 if old:
                     old.close()
 
@@ -225,22 +236,23 @@ class Router:
         elif (neighbour := self._next_hop(label.receiver)) in self.links:
             self.links[neighbour].send(label, piece, offset, total)
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        carry: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_unary_rpc_method_handler(
-            self._carry
-        )
-        return grpc.method_handlers_generic_handler(SERVICE, {METHOD: carry})
+    def close(self) -> None:
+        for link in self.links.values():
+            link.close()
+        with self._opening:
+            for reader in self._readers.values():
+                reader.stream.cancel()
+            self._readers.clear()
+        self.links = {}
 
-    def _carry(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+    def carry(self, context: grpc.ServicerContext) -> None:
+        """Reads a neighbour's stream until it ends."""
         metadata = context.invocation_metadata()
-        if not channels.is_authorized(metadata, self._token):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, channels.WRONG_TOKEN)
         name, invitation = (str(dict(metadata).get(key, "")) for key in (_LINK, _ARENA))
         neighbour, link = map(int, name.split())
         reader = self._reader(neighbour, link, invitation, context)
         answer = [(_LINK, name), (_ARENA, invitation)] if reader.window else [(_LINK, name)]
         streams.receive(context, functools.partial(self._receive, reader), answer)
-        return b""
 
     def _reader(
         self, neighbour: int, link: int, invitation: str, stream: grpc.ServicerContext
@@ -281,3 +293,19 @@ class Router:
             named = Label(*label)
             self.bytes_received += 0 if named.site == ENVELOPE else size
             self.send(named, piece, offset, total)
+
+
+def handler(token: str, routers: Mapping[str, Router]) -> grpc.GenericRpcHandler:
+    """`routers` are by network, and may come and go."""
+
+    def carry(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        metadata = context.invocation_metadata()
+        if not channels.is_authorized(metadata, token):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, channels.WRONG_TOKEN)
+        if not (router := routers.get(str(dict(metadata).get(_NETWORK)))):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "This chip is not on that network yet.")
+        router.carry(context)
+        return b""
+
+    method: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_unary_rpc_method_handler(carry)
+    return grpc.method_handlers_generic_handler(SERVICE, {METHOD: method})

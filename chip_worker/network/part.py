@@ -7,14 +7,14 @@ been sent is written again only by a message that depends on its having been rea
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chip_worker.ir.dtypes import Array
 from chip_worker.network.exchange import Exchange
-from chip_worker.network.plan import Axis, CollectivePlan, Phase
+from chip_worker.network.plan import Axis, Phase, Stream
 
 Combine = Callable[..., object]  # It takes two arrays and `out`, as a ufunc does.
 
@@ -58,44 +58,52 @@ class _Round(NamedTuple):
 
 class Part:
     def __init__(
-        self, plan: CollectivePlan, group: Array, device: int, width: int, itemsize: int
+        self, plan: Sequence[Stream], group: Array, device: int, width: int, itemsize: int
     ) -> None:
         """Each member owns `width` elements of the payload."""
         self.size = len(group) * width
         self.needs_copy = len(group) == 1  # Whether `run` can work only in place.
         self.shares: list[Share] = []
-        self._members = group[plan.ranks]
-        self._place: list[int] = np.argwhere(self._members == device)[0].tolist()
+        self._device = device
         steps = itertools.count()
-        least, more = divmod(width, len(plan.streams))
+        least, more = divmod(width, len(plan))
         streams = []
-        for at, phases in enumerate(plan.streams):
-            order = [phase.axis for phase in phases[: len(plan.axes)]]
+        for at, stream in enumerate(plan):
+            phases, members = stream.phases, group[stream.ranks]
+            order = [phase.axis for phase in phases[: len(stream.axes)]]
             if phases[0].kind == "gather":
                 order.reverse()
-            ranks = plan.ranks.transpose(order).ravel()
+            ranks = stream.ranks.transpose(order).ravel()
             columns = slice(*(count * least + min(count, more) for count in (at, at + 1)))
             share = Share(columns, ranks, group[ranks].tolist().index(device))
             self.shares.append(share)
             rounds: list[_Round] = []
             for phase in phases:
-                rows = math.prod(plan.axes[at].length for at in order[order.index(phase.axis) :])
-                axis = plan.axes[phase.axis]
+                rows = math.prod(stream.axes[at].length for at in order[order.index(phase.axis) :])
+                axis = stream.axes[phase.axis]
                 block_bytes = rows // axis.length * least * itemsize
                 sweeps = not axis.is_ring and axis.length > 2 and block_bytes < _SWEPT_BYTES
                 self.needs_copy |= sweeps
                 rule = _swept if sweeps else _pipelined
-                rounds += self._expand(phase, axis, rule, share, rows, steps)
+                rounds += self._expand(members, phase, axis, rule, share, rows, steps)
             streams.append(rounds)
         self._moves = list(_mark_untouched(_interleave(streams)))
 
     def _expand(
-        self, phase: Phase, axis: Axis, rule: _Rule, share: Share, rows: int, steps: Iterator[int]
+        self,
+        members: Array,
+        phase: Phase,
+        axis: Axis,
+        rule: _Rule,
+        share: Share,
+        rows: int,
+        steps: Iterator[int],
     ) -> Iterator[_Round]:
         """The phase deals with the `rows` rows around one's own, in a block for each member."""
-        here, first = self._place[phase.axis], share.own_row - share.own_row % rows
-        along: Any = (*self._place[: phase.axis], slice(None), *self._place[phase.axis + 1 :])
-        devices, height = self._members[along].tolist(), rows // axis.length
+        place = np.argwhere(members == self._device)[0].tolist()
+        here, first = place[phase.axis], share.own_row - share.own_row % rows
+        along: Any = (*place[: phase.axis], slice(None), *place[phase.axis + 1 :])
+        devices, height = members[along].tolist(), rows // axis.length
         for round_ in range(axis.diameter):
             moves = _Round(phase, [], [])
             for direction in _DIRECTIONS:

@@ -30,7 +30,7 @@ class Phase:
     """Along one axis, each block converges on its owner from both sides, or spreads from it."""
 
     kind: Kind
-    axis: int  # An index into `CollectivePlan.axes`.
+    axis: int  # An index into `Stream.axes`.
     tiebreak: int  # On a ring of even length, the direction that leads to the member opposite.
 
 
@@ -70,25 +70,28 @@ class Axis:
 
 
 @dataclasses.dataclass(frozen=True)
-class CollectivePlan:
-    """Each stream takes an equal share of the payload through its phases. Streams run at once.
+class Stream:
+    """It takes a share of the payload through its phases.
 
     A share has a row for each member, and a block is the rows that travel together.
     """
 
     axes: tuple[Axis, ...]
     ranks: Array  # The group's ranks, arranged along `axes`.
-    streams: tuple[tuple[Phase, ...], ...]
+    phases: tuple[Phase, ...]
 
-    def rows_in_block(self, stream: tuple[Phase, ...], step: int) -> int:
+    def rows_in_block(self, step: int) -> int:
         """A block spans the axes that are yet to be reduced, or have been gathered already."""
-        kind = stream[step].kind
-        others = stream[step + 1 :] if kind == "reduce" else stream[:step]
+        kind = self.phases[step].kind
+        others = self.phases[step + 1 :] if kind == "reduce" else self.phases[:step]
         return math.prod(self.axes[phase.axis].length for phase in others if phase.kind == kind)
 
 
-def plan_collective(name: str, slice_: Slice, groups: Array, payload_bytes: int) -> CollectivePlan:
-    """`groups` holds device ids, a group to a row. The payload is the whole, unscattered array."""
+def plan_collective(name: str, slice_: Slice, groups: Array, payload_bytes: int) -> list[Stream]:
+    """Streams with equal shares, which run at once.
+
+    `groups` holds device ids, a group to a row. The payload is the whole, unscattered array.
+    """
     axes, ranks = arrange(slice_, groups)
     # A chip's two devices meet first and slices last, so the slowest network carries the least.
     first = [at for at, axis in enumerate(axes) if axis.physical == 0]
@@ -100,11 +103,34 @@ def plan_collective(name: str, slice_: Slice, groups: Array, payload_bytes: int)
         rotations = max(len(middle), 1)
         if any(axis.is_ring and axis.length % 2 == 0 for axis in axes):
             tiebreaks = [1, -1]
-    orders = [first + middle[start:] + middle[:start] + last for start in range(rotations)]
-    streams = tuple(
-        _phases(KINDS[name], order, tiebreak) for order in orders for tiebreak in tiebreaks
-    )
-    return CollectivePlan(axes, ranks, streams)
+    streams = []
+    for start in range(rotations):
+        order = middle[start:] + middle[:start]
+        grid = _round_the_twist(slice_, axes, ranks, order[0]) if order else (axes, ranks)
+        streams += [Stream(*grid, _phases(KINDS[name], first + order + last, x)) for x in tiebreaks]
+    return streams
+
+
+def _round_the_twist(
+    slice_: Slice, axes: tuple[Axis, ...], ranks: Array, first: int
+) -> tuple[tuple[Axis, ...], Array]:
+    """The grid for a stream whose largest blocks go along the axis `first`.
+
+    A short axis of a twisted torus closes only after twice its length. If a group has all of that
+    ring, the stream uses it, and then has only half of a long axis left to cover.
+    """
+    short, side = min(slice_.topology), axes[first].length
+    longs = [at + 1 for at, length in enumerate(slice_.topology) if length > short]
+    spanned = [at for at, x in enumerate(axes) if x.physical in longs and x.length == 2 * short]
+    is_short = side == short and axes[first].physical not in (*longs, None)
+    if not (slice_.is_twisted and is_short and len(spanned) == len(longs)):
+        return axes, ranks
+    halved, beyond = spanned[-1], np.roll(ranks, -short, spanned)
+    ring = np.concatenate([ranks, beyond], first).take(range(short), halved)
+    changed = list(axes)
+    changed[first] = Axis(2 * short, True, axes[first].physical)
+    changed[halved] = Axis(short, False, axes[halved].physical)
+    return tuple(changed), ring
 
 
 def _phases(kinds: tuple[Kind, ...], order: list[int], tiebreak: int) -> tuple[Phase, ...]:

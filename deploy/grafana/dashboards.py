@@ -43,6 +43,16 @@ FULLNESS = {
     r".*: (7[5-9]|8\d)%": "yellow",
     r".*%": "dark-green",
 }
+# A job's id is random, so its first digit mostly tells it from the others.
+OWNERS = {
+    r".*: free": "#3d424d",
+    r".*: [0-2].*": "dark-blue",
+    r".*: [3-5].*": "dark-purple",
+    r".*: [67].*": "#1b6b72",
+    r".*: [89].*": "#7a3b69",
+    r".*: [a-c].*": "#5a4fcf",
+    r".*: [d-f].*": "#6b5b3e",
+}
 LOAD_KEY = "Grey is under 10%, dull blue under 30%, blue under 60%, and purple above."
 
 
@@ -178,6 +188,45 @@ def chip_map(title, description, metric, colours):
     return described(panel, title, f"{description} {where}", "none", 12, 10)
 
 
+def job_map():
+    free = labelled(f"podsim_chip_up{{{POD}}}", "job_id", "free")
+    owners = f"(podsim_chip_job_info{{{POD}}} or on (chip) {free})"
+    cells = joined(labelled(owners, "name", "#$1", "chip", "(.*)"), "cell", ": ", "name", "job_id")
+    panel = torus_map(cells, OWNERS, in_order_of("chip")).min_width(130)
+    return described(panel, "Chip map: jobs", "The job that has each chip.", "none", 12, 10)
+
+
+def facts(title, description, metric, headings, colours):
+    """A row for each of a metric's series, with a column for each label in `headings`."""
+    places = {label: at for at, label in enumerate(headings)}
+    steps = [
+        *in_order_of("cube"),
+        ("filterFieldsByName", {"include": {"names": list(headings)}}),
+        ("organize", {"renameByName": headings, "indexByName": places}),
+    ]
+    panel = listing(f"{metric}{{{POD}}}", colours, steps).no_value("None")
+    return described(panel, title, description, "none", 6, 10)
+
+
+def cube_panels():
+    only = "Only a pod of whole cubes has any."
+    for title, description, metric, bad_from in (
+        ("Optical switches", only, "optical_switches", None),
+        ("Rewirings", "For a job's slice, or to bring in a spare.", "rewirings_total", None),
+        ("Spare cubes", "Ready to take a lost one's place.", "spare_cubes", None),
+        ("Broken cubes", "They wait for `podsim fault repair`.", "broken_cubes", 1),
+    ):
+        count = f"sum(podsim_{metric}{{{POD}}}) or 0 * sum(podsim_pod_info{{{POD}}})"
+        yield number(title, description, "none", count, bad_from, width=6)
+    yield job_map()
+    headings = {"cube": "Cube", "state": "State", "place": "Place"}
+    states = {"broken": "dark-red", "spare": "dark-green"}
+    yield facts("Cubes", f"Where each is used. {only}", "podsim_cube_info", headings, states)
+    headings = {"cube": "Cube", "axis": "Along", "next_cube": "Joins"}
+    description = "The cube to which the switches of an axis join each cube's upper face."
+    yield facts("Circuits", description, "podsim_circuit_info", headings, {})
+
+
 def of_links(expression):
     """One value for each link, the larger of its two directions'."""
     info = f"podsim_link_info{{{POD}}}"
@@ -288,12 +337,13 @@ def pod_panels():
     yield number("Chips replaced", "Since the pod started.", "none", replaced, bad_from=1)
     mean = f"avg(podsim_chip_mxu_utilization_ratio{{{POD}}})"
     yield number("MXU utilisation", f"The mean of the chips. {MODELLED}", SHARE, mean, width=6)
-    yield number("Running", "Jobs that have the pod.", "none", f"podsim_jobs_running{{{POD}}}")
+    yield number("Running", "Jobs that have their chips.", "none", f"podsim_jobs_running{{{POD}}}")
     yield number("Queued", "Jobs that wait their turn.", "none", f"podsim_jobs_queued{{{POD}}}")
     busy = f"{MODELLED} {LOAD_KEY}"
     yield chip_map("Chip map: MXU utilisation", busy, "podsim_chip_mxu_utilization_ratio", LOAD)
     peak = "The recent peak, with temporaries, over the capacity. Yellow from 75%, orange from 90%."
     yield chip_map("Chip map: HBM peak", peak, "podsim_chip_hbm_peak_ratio", FULLNESS)
+    yield from cube_panels()
     yield per_chip("MXU utilisation", MODELLED, SHARE, "mxu_utilization_ratio")
     yield per_chip("Vector utilisation", MODELLED, SHARE, "vector_utilization_ratio")
     yield per_chip("Duty cycle", f"In kernels, not in waits. {MODELLED}", SHARE, "duty_cycle_ratio")
@@ -376,6 +426,8 @@ def job_panels():
         ("Step", "The furthest made. It stands still during a recovery.", "none", "step"),
         ("Checkpoints", "Written since the pod started.", "none", "checkpoints_total"),
         ("Restarts", "Times the job went back to a checkpoint.", "none", "restarts_total"),
+        ("Goodput", "The share of modelled time that faults have left.", SHARE, "goodput_ratio"),
+        ("Chips", "Those that the job has.", "none", "chips"),
     ):
         panel = graph(title, description, unit, {while_running(of(metric)): NAME}, 8)
         yield panel.decimals(0).axis_soft_max(5) if unit == "none" else panel

@@ -30,6 +30,7 @@ spec:
           app.kubernetes.io/component: podsim-controller
         annotations:
           prometheus.io/scrape: "true"
+          prometheus.io/scheme: https
           prometheus.io/port: "9464"
       spec:
         # Ray finds the controller's node by looking for a raylet among the processes that it sees.
@@ -85,7 +86,6 @@ spec:
             ports:
               - {name: pod, containerPort: 8470}
               - {name: pod-metrics, containerPort: 9464}
-              - {name: tpu-info, containerPort: 8431}
             resources:
               requests: {cpu: "1", memory: 2Gi}
               limits: {memory: 4Gi}
@@ -125,4 +125,3 @@ spec:
   ports:
     - {name: pod, port: 8470}
     - {name: metrics, port: 9464}
-    - {name: tpu-info, port: 8431}

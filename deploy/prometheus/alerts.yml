@@ -49,6 +49,21 @@ groups:
             The link from chip {{ $labels.chip }} to {{ $labels.neighbour }} has
             {{ $value | humanizePercentage }} of its bandwidth.
 
+      - alert: PodsimCubeBroken
+        expr: podsim_cube_info{state="broken"}
+        labels:
+          severity: warning
+        annotations:
+          summary: Cube {{ $labels.cube }} waits for repair.
+
+      - alert: PodsimOutOfSpares
+        # A pod that was started without spares has no broken cube either.
+        expr: podsim_spare_cubes == 0 and podsim_broken_cubes > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: The last spare cube is in use.
+
       - alert: PodsimHbmNearlyFull
         expr: podsim_chip_hbm_peak_ratio > 0.9
         for: 15s

@@ -146,3 +146,27 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A script keeps compiling the same program. Pad its batches to a fixed shape.
+
+  - name: two cubes break, and the second takes the last spare
+    interval: 10s
+    input_series:
+      - {series: 'podsim_spare_cubes{instance="a"}', values: 2 1 0 2}
+      - {series: 'podsim_broken_cubes{instance="a"}', values: 0 1 2 0}
+      - {series: 'podsim_cube_info{instance="a", cube="1", state="broken"}', values: _ 1 1 stale}
+      - {series: 'podsim_cube_info{instance="a", cube="0", state="in use"}', values: 1x3}
+      - {series: 'podsim_spare_cubes{instance="never had any"}', values: 0x3}
+      - {series: 'podsim_broken_cubes{instance="never had any"}', values: 0x3}
+    alert_rule_test:
+      - alertname: PodsimCubeBroken
+        eval_time: 10s
+        exp_alerts:
+          - exp_labels: {instance: a, cube: "1", state: broken, severity: warning}
+            exp_annotations: {summary: Cube 1 waits for repair.}
+      - {alertname: PodsimOutOfSpares, eval_time: 10s}
+      - alertname: PodsimOutOfSpares
+        eval_time: 20s
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: The last spare cube is in use.}
+      - {alertname: PodsimCubeBroken, eval_time: 30s}
+      - {alertname: PodsimOutOfSpares, eval_time: 30s}

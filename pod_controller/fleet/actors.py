@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -12,9 +12,9 @@ import ray
 from ray._private.node import Node
 
 from chip_worker.errors import Code, PodError
-from chip_worker.hardware import Slice
 from chip_worker.server import ChipServer
 from pod_proto import channels
+from pod_proto.security import Secrets
 
 _SMALLEST_OBJECT_STORE = 75 << 20  # Tensors travel over gRPC, so the store stays empty.
 _START_SECONDS_PER_CHIP = 60
@@ -31,9 +31,15 @@ class Site:
     options: dict[str, Any]  # For Ray.
     host: str = channels.LOOPBACK
     is_this_host: bool = True
+    node: str = ""  # Ray's id of it, on a cluster.
+    is_relocated: bool = False
 
 
-def start_local_ray(slice_: Slice, folder: Path) -> list[Site]:
+# From the sites of all chips and the socket of one that is lost, to its own site or a new one.
+Relocate = Callable[[Sequence[Site], int], Awaitable[Site]]
+
+
+def start_local_ray(chips: int, folder: Path) -> list[Site]:
     """Call it on the main thread: Ray's processes die with the thread that made them."""
     with mock.patch.multiple(Node, **dict.fromkeys(_UNUSED_HELPERS, mock.DEFAULT)):
         ray.init(
@@ -42,36 +48,52 @@ def start_local_ray(slice_: Slice, folder: Path) -> list[Site]:
             num_cpus=0,
             num_gpus=0,
             # Ray looks for real TPUs, and asks the cloud about them, unless it is told of none.
-            resources={"chip": slice_.chips, "TPU": 0},
+            resources={"chip": chips, "TPU": 0},
             object_store_memory=_SMALLEST_OBJECT_STORE,
             log_to_driver=False,
             logging_level=logging.ERROR,
             _temp_dir=str(folder / "ray"),
         )
-    return [Site({"resources": {"chip": 1}})] * slice_.chips
+    return [Site({"resources": {"chip": 1}})] * chips
 
 
 class Actors:
-    def __init__(self, slice_: Slice, sites: Sequence[Site], token: str, transport: str) -> None:
-        self.share_on_this_host = sum(site.is_this_host for site in sites) / len(sites)
-        self._slice = slice_
-        self._sites = sites
-        self._token = token
+    """By socket: see `cubes`."""
+
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        secrets: Secrets,
+        transport: str,
+        relocate: Relocate | None = None,
+    ) -> None:
+        self.sites = list(sites)
+        self.secrets = secrets
+        self.addresses = [""] * len(sites)
         self._transport = transport
+        self._relocate = relocate
         self._class: Any = ray.remote(num_cpus=0)(ChipServer)
         self._handles: dict[int, Any] = {}  # Ray ends an actor when its last handle goes.
+        self._relocating = asyncio.Lock()
 
-    async def start(self, chips: Sequence[int], report: Callable[[int], None]) -> list[str]:
-        """Returns the chips' addresses, and reports how many are up as they come."""
-        for chip in chips:
-            site = self._sites[chip]
+    async def start(
+        self, sockets: Sequence[int], report: Callable[[int], None] = lambda count: None
+    ) -> None:
+        """Reports how many are up as they come."""
+        for socket in sockets:
+            self.stop(socket)
+            if self._relocate and self.addresses[socket]:
+                async with self._relocating:  # Each choice depends on those before it.
+                    self.sites[socket] = await self._relocate(self.sites, socket)
+            site = self.sites[socket]
             actor = self._class.options(**site.options)
-            self._handles[chip] = actor.remote(
-                self._slice.to_json(), chip, self._token, site.host, self._transport
+            self._handles[socket] = actor.remote(
+                len(self.sites), self.secrets, site.host, self._transport
             )
-        answers = [asyncio.ensure_future(self._handles[chip].address.remote()) for chip in chips]
-        for chip in chips:
-            self._handles[chip].serve.remote()
+        handles = [self._handles[socket] for socket in sockets]
+        answers = [asyncio.ensure_future(handle.address.remote()) for handle in handles]
+        for handle in handles:
+            handle.serve.remote()
         pending = set(answers)
         while pending:
             report(len(answers) - len(pending))
@@ -79,14 +101,13 @@ class Actors:
                 pending, timeout=_START_SECONDS_PER_CHIP, return_when=asyncio.FIRST_COMPLETED
             )
             for answer in done or pending:
+                socket = sockets[answers.index(answer)]
                 if not done or answer.exception():
                     why = answer.exception() if done else f"{_START_SECONDS_PER_CHIP} s passed"
-                    chip = chips[answers.index(answer)]
-                    where = f"{self._slice.describe_chip(chip)} on {self._sites[chip].host}"
-                    raise PodError(Code.UNAVAILABLE, f"Could not start {where}: {why}")
-        return [answer.result() for answer in answers]
+                    message = f"Could not start chip {socket} on {self.sites[socket].host}: {why}"
+                    raise PodError(Code.UNAVAILABLE, message)
+                self.addresses[socket] = answer.result()
 
-    async def replace(self, chip: int) -> str:
-        ray.kill(self._handles[chip])  # It may only be frozen, which Ray never notices.
-        (address,) = await self.start([chip], lambda count: None)
-        return address
+    def stop(self, socket: int) -> None:
+        if handle := self._handles.pop(socket, None):
+            ray.kill(handle)  # It may only be frozen, which Ray never notices.

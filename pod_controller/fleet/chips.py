@@ -17,9 +17,12 @@ from chip_worker.ir.dtypes import Array
 from pod_controller.containment import contained
 from pod_controller.fleet.connection import ChipConnection, succeed
 from pod_controller.fleet.fleet import Fleet
+from pod_controller.fleet.part import Part
 from pod_controller.fleet.run import Run
 from pod_controller.fleet.watchdog import Watchdog
+from pod_controller.fleet.wired import WiredSlice
 from pod_controller.runtime.engine import Engine, Execution
+from pod_controller.runtime.host import Ram
 from pod_controller.runtime.shards import Outcome, Shard, first_failure
 from pod_proto.chip_pb2 import ChipStatus, Command, Reply
 from pod_proto.program_pb2 import Callback
@@ -30,17 +33,20 @@ _TICK_SECONDS = 0.5
 class Chips(Engine):
     has_data = True
 
-    def __init__(self, fleet: Fleet) -> None:
-        super().__init__(fleet.slice)
-        self.fleet = fleet
-        fleet.on_change = self._fail_broken_runs
+    def __init__(self, fleet: Fleet, part: Part | None = None) -> None:
+        """Of all of the fleet's chips, or of a part."""
+        self._fleet = fleet
+        self._wired: WiredSlice = part or fleet
+        super().__init__(self._wired.slice)
+        self.ram = fleet.ram
+        self._wired.on_change = self._fail_broken_runs
         self._run_numbers = itertools.count(1)
         self._runs: set[Run] = set()
         self._last_run: dict[int, Outcome] = {}
 
     @property
     def slice(self) -> Slice:
-        return self.fleet.slice
+        return self._wired.slice
 
     @property
     def is_busy(self) -> bool:
@@ -48,13 +54,15 @@ class Chips(Engine):
 
     async def supervise(self) -> None:
         """Runs for ever: sends what has been freed, and watches runs that take long."""
-        self.spawn(self.fleet.replace_lost_chips())
+        await asyncio.gather(self._wired.replace_lost_chips(), self._tick())
+
+    async def _tick(self) -> None:
         watchdogs: dict[Run, Watchdog] = {}
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             watched, watchdogs = watchdogs, {}  # After a fault, the watch starts afresh.
             with contained("to watch the chips"):
-                for chip in self.fleet.chips:
+                for chip in self._wired.chips:
                     chip.flush()
                 watchdogs = await self._watch(watched)
             del watched
@@ -73,10 +81,13 @@ class Chips(Engine):
         }
 
     async def probe(self) -> list[ChipStatus]:
-        return await self.fleet.probe()
+        return await self._wired.probe()
+
+    async def until_sound(self) -> None:
+        await self._wired.until_up(range(self.slice.chips))
 
     def process_of(self, device: int) -> ChipConnection:
-        return self.fleet.chips[self.slice.chip_of(device)]
+        return self._wired.chips[self.slice.chip_of(device)]
 
     def write(self, targets: Sequence[Shard], data: Awaitable[Array]) -> None:
         made, purpose = targets[0].made, f"an array of {targets[0].value}"
@@ -85,7 +96,7 @@ class Chips(Engine):
         async def write() -> None:
             try:
                 array = await data
-                async with self._host_ram(array.nbytes * len(targets), purpose):
+                async with self._chips_ram(array.nbytes, [x.device for x in targets], purpose):
                     await succeed(
                         [process.write(shard.buffer, array) for process, shard in processes]
                     )
@@ -105,7 +116,9 @@ class Chips(Engine):
         process = self.process_of(shard.device)  # If the shard's own is lost, the wait raises.
         await self.wait_until_ready([shard])
         # The controller holds one copy while the client fills another.
-        async with self._host_ram(2 * shard.value.numpy_bytes, f"reading back {shard.value}"):
+        async with self._promised(
+            self.ram, 2 * shard.value.numpy_bytes, f"reading back {shard.value}"
+        ):
             return await process.read(shard.buffer)
 
     def copy(self, owner: object, sources: Sequence[Shard], targets: Sequence[Shard]) -> None:
@@ -123,7 +136,7 @@ class Chips(Engine):
             return Command(transfer=Command.Transfer(run=number, device=device, copies=copies))
 
         run = self._new_run(owner, {x.device for x in (*sources, *targets)}, targets[0].made)
-        size = sum(source.value.numpy_bytes for source in sources)
+        size = sum(source.value.numpy_bytes for source in sources) // len(run.devices)
         self._enqueue(run, sources, command, size, f"a copy of {sources[0].value}")
 
     def execute(self, owner: object, execution: Execution) -> None:
@@ -162,7 +175,7 @@ class Chips(Engine):
         run.on_callback = lambda *call: self.spawn(relay(*call))
         run.on_success = succeeded
         inputs = [shard for argument in execution.arguments for shard in argument]
-        size = executable.compiled.memory.ram_bytes * len(devices)
+        size = executable.compiled.memory.ram_bytes
         self._enqueue(run, inputs, command, size, f"the program {executable.compiled.name}")
 
     def cancel(self, owner: object) -> None:
@@ -181,7 +194,10 @@ class Chips(Engine):
         ram_bytes: int,
         purpose: str,
     ) -> None:
-        """`command` keeps the run's shards alive, and with them their data, until it has ended."""
+        """`command` keeps the run's shards alive, and with them their data, until it has ended.
+
+        `ram_bytes` are for each device.
+        """
         earlier = {self._last_run[device] for device in run.devices if device in self._last_run}
         self._last_run |= dict.fromkeys(run.devices, run.finished)
         self._runs.add(run)
@@ -190,9 +206,9 @@ class Chips(Engine):
             try:
                 await first_failure(earlier)
                 await self.wait_until_ready(inputs)
-                async with self._host_ram(ram_bytes, purpose):
-                    while run.uses_links and not self.fleet.is_whole.is_set():
-                        await self.fleet.is_whole.wait()
+                async with self._chips_ram(ram_bytes, run.devices, purpose):
+                    while run.uses_links and not self._wired.is_whole.is_set():
+                        await self._wired.is_whole.wait()
                     self._fail_if_broken(run)
                     if not run.outcome.done():
                         number = next(self._run_numbers)
@@ -213,18 +229,37 @@ class Chips(Engine):
 
     def _fail_if_broken(self, run: Run) -> None:
         losses = (chip.loss for chip in run.chips.values())
-        if error := next(filter(None, losses), None) or self.fleet.partition_among(run.devices):
+        if error := next(filter(None, losses), None) or self._wired.partition_among(run.devices):
             run.fail(error)
 
     @contextlib.asynccontextmanager
-    async def _host_ram(self, size: int, purpose: str) -> AsyncIterator[None]:
-        size = int(size * self.fleet.share_on_this_host)
-        if not self.ram.has_room(size):
+    async def _chips_ram(
+        self, size: int, devices: Sequence[int], purpose: str
+    ) -> AsyncIterator[None]:
+        """So much for each device, on whichever machine it is."""
+        chips: dict[Ram, list[int]] = {}
+        for chip in map(self.slice.chip_of, devices):
+            chips.setdefault(self._fleet.ram_of(self._wired.in_pod(chip)), []).append(chip)
+        async with contextlib.AsyncExitStack() as promises:
+            for ram, there in chips.items():
+                if ram is not self.ram and ram.is_worth_asking(size * len(there)):
+                    await self._ask_for_ram(ram, there[0])
+                await promises.enter_async_context(self._promised(ram, size * len(there), purpose))
+            yield
+
+    async def _ask_for_ram(self, ram: Ram, chip: int) -> None:
+        reply = self._wired.chips[chip].ask(Command(probe=Command.Probe(wants_ram=True)))
+        await succeed([reply])
+        ram.reported = reply.result().status.available_ram_bytes
+
+    @contextlib.asynccontextmanager
+    async def _promised(self, ram: Ram, size: int, purpose: str) -> AsyncIterator[None]:
+        if not ram.has_room(size):
             await self.probe()  # It carries what has been freed, which may be enough.
-            if not self.ram.has_room(size):
-                raise self.ram.refusal(size, purpose)
-        self.ram.promised += size
+            if not ram.has_room(size):
+                raise ram.refusal(size, purpose)
+        ram.promised += size
         try:
             yield
         finally:
-            self.ram.promised -= size
+            ram.promised -= size

@@ -13,6 +13,7 @@ from pod_controller.runtime.shards import ChipProcess
 from pod_proto import channels, chip_pb2_grpc
 from pod_proto.chip_pb2 import Command, Reply
 from pod_proto.program_pb2 import Callback
+from pod_proto.security import Secrets
 
 # gRPC answers pings outside Python, so a chip deep in a long op still answers. A frozen one cannot.
 _SILENCE_SECONDS = 5
@@ -30,9 +31,10 @@ class ChipConnection(ChipProcess):
     Commands wait until it is opened, so a chip takes work while it is still being started.
     """
 
-    def __init__(self, name: str, on_loss: Callable[[], None]) -> None:
+    def __init__(self, name: str, join: Command.Join, on_loss: Callable[[], None]) -> None:
         super().__init__()
         self.address = ""
+        self._reader: asyncio.Task[None] | None = None
         self._name = name
         self._on_loss = on_loss
         self._ids = itertools.count(1)
@@ -40,10 +42,11 @@ class ChipConnection(ChipProcess):
         self._pieces: dict[int, list[bytes]] = {}
         self._on_callback: dict[int, Callable[[Callback], None]] = {}
         self._outbox: asyncio.Queue[Iterable[Command]] = asyncio.Queue()
+        self.tell(Command(join=join))
 
-    def open(self, address: str, token: str) -> None:
+    def open(self, address: str, secrets: Secrets) -> None:
         self.address = address
-        self._reader = asyncio.create_task(self._read_replies(token))
+        self._reader = asyncio.create_task(self._read_replies(secrets))
 
     def tell(self, command: Command) -> None:
         """Sends a command that has no reply."""
@@ -106,12 +109,13 @@ class ChipConnection(ChipProcess):
                 command.freed_programs.extend(_drain(self.freed_programs))
                 yield command
 
-    async def _read_replies(self, token: str) -> None:
+    async def _read_replies(self, secrets: Secrets) -> None:
         cause = "its process ended"
-        channel = grpc.aio.insecure_channel(self.address, _OPTIONS)
+        channel = secrets.asynchronous_channel(self.address, _OPTIONS)
         control = chip_pb2_grpc.ChipStub(channel).Control
+        metadata = channels.credentials(secrets.token)
         try:
-            async for reply in control(self._commands(), metadata=channels.credentials(token)):
+            async for reply in control(self._commands(), metadata=metadata):
                 if reply.more:
                     self._pieces.get(reply.id, []).append(reply.data)
                 elif reply.HasField("callback"):
@@ -121,16 +125,25 @@ class ChipConnection(ChipProcess):
         except grpc.aio.AioRpcError as error:
             if "timeout" in str(error.details()).lower():
                 cause = f"it has not answered for {_SILENCE_SECONDS} s, and may be frozen"
-        self.lose(cause)
-        await channel.close()
+        finally:
+            self.lose(cause)
+            await channel.close()
 
     def lose(self, cause: str) -> None:
-        self.loss = PodError(
-            Code.UNAVAILABLE,
+        message = (
             f"Lost {self._name}: {cause}. The arrays on it are gone. The pod starts a new chip in "
-            "its place, so make them again or restore a checkpoint.",
+            "its place, so make them again or restore a checkpoint."
         )
+        self.close(PodError(Code.UNAVAILABLE, message))
+
+    def close(self, loss: PodError) -> None:
+        """The chip forgets all that it has been sent on this connection."""
+        if self.loss:
+            return
+        self.loss = loss
         self._outbox.put_nowait([])  # Lets `_commands` end.
+        if self._reader and self._reader is not asyncio.current_task():
+            self._reader.cancel()
         self._on_loss()
         for waiting in self._waiting.values():
             if not waiting.done():

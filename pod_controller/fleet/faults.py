@@ -1,9 +1,10 @@
 """Faults that users ask for, now or at a step of a job."""
 
 import asyncio
+from collections.abc import Collection
 
 from chip_worker.errors import Code, PodError
-from chip_worker.hardware import CUT
+from chip_worker.hardware import CUT, WHAT_HAS_CUBES
 from pod_controller.fleet.fleet import Fleet
 from pod_proto.chip_pb2 import Reply
 from pod_proto.pod_pb2 import Fault
@@ -17,6 +18,7 @@ _CHIPS_NAMED = {
     Fault.CUT_LINK: 2,
     Fault.SLOW_LINK: 2,
     Fault.REPAIR: 0,
+    Fault.KILL_CUBE: 0,
 }
 _NOTICE_SECONDS = 20
 
@@ -37,21 +39,29 @@ class FaultInjector:
         elif fault.kind == Fault.REPAIR:
             self.waiting.clear()
 
-    def are_due(self, step: int) -> bool:
-        return any(fault.at_step <= step for fault in self.waiting)
+    def are_due(self, step: int, chips: Collection[int]) -> bool:
+        """For a job that has these chips. No fault is for one that it would not touch."""
+        return any(self._is_due(fault, step, chips) for fault in self.waiting)
 
-    def strike(self, step: int) -> None:
-        due = [fault for fault in self.waiting if fault.at_step <= step]
-        self.waiting = [fault for fault in self.waiting if fault.at_step > step]
+    def strike(self, step: int, chips: Collection[int]) -> None:
+        due = [fault for fault in self.waiting if self._is_due(fault, step, chips)]
+        self.waiting = [fault for fault in self.waiting if not self._is_due(fault, step, chips)]
         for fault in due:
             self._apply(fault)
+
+    def _is_due(self, fault: Fault, step: int, chips: Collection[int]) -> bool:
+        hit = self._fleet.cubes.places[fault.cube] if fault.kind == Fault.KILL_CUBE else fault.chips
+        return fault.at_step <= step and (not hit or any(chip in chips for chip in hit))
 
     def _apply(self, fault: Fault) -> asyncio.Future[Reply] | None:
         fleet = self._fleet
         if fault.kind in (Fault.KILL_CHIP, Fault.FREEZE_CHIP):
             return fleet.halt(fault.chips[0], freeze=fault.kind == Fault.FREEZE_CHIP)
-        if fault.kind == Fault.REPAIR:
+        if fault.kind == Fault.KILL_CUBE:
+            fleet.kill_cube(fault.cube)
+        elif fault.kind == Fault.REPAIR:
             fleet.set_links(fleet.slice.repaired())
+            fleet.repair_cubes()
         elif fleet.slice.slowness(*fault.chips) != CUT:
             factor = CUT if fault.kind == Fault.CUT_LINK else fault.factor
             fleet.set_links(fleet.slice.with_fault(fault.chips[0], fault.chips[1], factor))
@@ -65,6 +75,9 @@ class FaultInjector:
         slice_, chips = self._fleet.slice, list(fault.chips)
         if _CHIPS_NAMED.get(fault.kind) != len(chips):
             return f"There is no fault of kind {fault.kind} that names {len(chips)} chips."
+        if fault.kind == Fault.KILL_CUBE and not 0 <= fault.cube < (count := len(slice_.cubes)):
+            has = f"has 0 to {count - 1}" if count else f"has none. {WHAT_HAS_CUBES}"
+            return f"There is no cube {fault.cube}: {slice_.name} {has.rstrip('.')}."
         for chip in chips:
             if not 0 <= chip < slice_.chips:
                 return f"There is no chip {chip}: {slice_.name} has 0 to {slice_.chips - 1}."

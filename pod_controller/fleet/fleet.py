@@ -1,77 +1,95 @@
 """A pod's chips and links as they are now. A chip that is lost is replaced."""
 
 import asyncio
+import collections
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from chip_worker.errors import Code, PodError
-from chip_worker.hardware import CUT, Slice
+import psutil
+
+from chip_worker.errors import PodError
+from chip_worker.hardware import Slice
 from pod_controller.fleet.connection import ChipConnection, succeed
-from pod_proto.chip_pb2 import ChipStatus, Command, Reply
+from pod_controller.fleet.cubes import Cubes
+from pod_controller.fleet.part import Part
+from pod_controller.fleet.wired import WiredSlice
+from pod_controller.runtime.host import Ram
+from pod_proto.chip_pb2 import Command, Reply
 
 if TYPE_CHECKING:
     from pod_controller.fleet.actors import Actors
 
-_PROBE_SECONDS = 2
 _RETRY_SECONDS = 1
 
+# A chip on this machine is frozen once the system has had it stopped for so many looks in a row.
+# Silence alone takes longer to be sure of, since a chip may only be waiting for a core.
+_LOOK_SECONDS = 0.25
+_FROZEN_LOOKS = 8
 
-class Fleet:
-    def __init__(self, slice_: Slice, actors: "Actors", token: str) -> None:
-        self.slice = slice_
+
+class Fleet(WiredSlice):
+    def __init__(self, slice_: Slice, actors: "Actors", cubes: Cubes) -> None:
+        super().__init__(slice_, actors.secrets)
         self.chips = [self._connection(number) for number in range(slice_.chips)]
+        self.cubes = cubes
+        self.parts: list[Part] = []  # Those that jobs have now.
         self.replacements = [0] * slice_.chips
-        self.share_on_this_host = actors.share_on_this_host
-        self.is_whole = asyncio.Event()  # Every chip is up and linked to its neighbours.
-        # Is called with a chip that has been lost, or with None when links have changed.
-        self.on_change: Callable[[ChipConnection | None], None] = lambda lost: None
+        self.ram = Ram()  # Of the controller's own machine.
         self._actors = actors
-        self._token = token
+        self._sockets = list(range(slice_.chips))  # Those whose processes the chips last had.
+        self._nodes_ram: dict[str, Ram] = {}
+        self._processes: dict[ChipConnection, psutil.Process] = {}
         self._has_losses = asyncio.Event()
+        self._repairs: set[asyncio.Task[None]] = set()
 
-    async def link(self, addresses: Iterable[str]) -> None:
-        for chip, address in zip(self.chips, addresses, strict=True):
-            chip.open(address, self._token)
+    async def link(self) -> None:
+        for number in range(self.slice.chips):
+            self._open(number)
         await succeed(self._connect(verify=True))
         self.is_whole.set()
 
-    async def probe(self) -> list[ChipStatus]:
-        """The statuses of the chips that answer promptly."""
-        replies = [chip.ask(Command(probe=Command.Probe())) for chip in self.chips if chip.address]
-        if replies:
-            await asyncio.wait(replies, timeout=_PROBE_SECONDS)
-        answers = [reply.result() for reply in replies if reply.done()]
-        return [answer.status for answer in answers if answer.HasField("status")]
+    def ram_of(self, chip: int) -> Ram:
+        site = self._actors.sites[self._sockets[chip]]
+        if site.is_this_host:
+            return self.ram
+        return self._nodes_ram.setdefault(site.node, Ram(f"node {site.host}"))
 
     def halt(self, chip: int, *, freeze: bool) -> asyncio.Future[Reply]:
         """Nothing else is told: the loss has to be noticed as any other, which ends the wait."""
         return self.chips[chip].ask(Command(halt=Command.Halt(freeze=freeze)))
 
-    def set_links(self, slice_: Slice) -> None:
-        """Each chip has its new routes before any command that is sent after this."""
-        self.slice = slice_
-        self._connect()
-        self.on_change(None)
+    def kill_cube(self, place: int) -> None:
+        spare = self.cubes.take_spare(place)
+        cause = f"cube {place} is lost, and the switches bring in a spare"
+        if spare is None:
+            cause = f"cube {place} is lost, and with no spare a real pod would wait for its repair"
+        for chip in self.cubes.places[place]:
+            self._actors.stop(self._sockets[chip])
+            if self.chips[chip].address:
+                self.chips[chip].lose(cause)
 
-    def partition_among(self, devices: Collection[int]) -> PodError | None:
-        if not self.slice.has_cuts:
-            return None
-        first, *others = sorted(set(map(self.slice.chip_of, devices)))
-        apart = [chip for chip in others if not self.slice.fabric.connects(chip, first)]
-        cuts = ", ".join(f"{a}-{b}" for a, b, factor in self.slice.faults if factor == CUT)
-        if not apart:
-            return None
-        noun = "chip" if len(apart) == 1 else "chips"
-        message = (
-            f"The torus is partitioned: with the links {cuts} cut, no route leads from chip "
-            f"{first} to {noun} {', '.join(map(str, apart))}. "
-            "Restore the links with `podsim fault repair`."
-        )
-        return PodError(Code.FAILED_PRECONDITION, message)
+    def repair_cubes(self) -> None:
+        """Broken ones become spares, once their chips have started again."""
+
+        async def repair(cube: int) -> None:
+            try:
+                await self._actors.start(self.cubes.sockets[cube])
+                self.cubes.spare.append(cube)
+            except PodError:
+                self.cubes.broken.append(cube)
+
+        while self.cubes.broken:
+            self._repairs.add(task := asyncio.create_task(repair(self.cubes.broken.pop(0))))
+            task.add_done_callback(self._repairs.discard)
+
+    def set_links(self, slice_: Slice) -> None:
+        super().set_links(slice_)
+        for part in self.parts:
+            part.follow_links()
 
     async def replace_lost_chips(self) -> None:
-        """Runs for ever."""
         while await self._has_losses.wait():
             self._has_losses.clear()
             lost = [number for number, chip in enumerate(self.chips) if not chip.address]
@@ -80,40 +98,59 @@ class Fleet:
             if not self._has_losses.is_set():
                 self.is_whole.set()
 
+    async def watch_for_freezes(self) -> None:
+        """Runs for ever."""
+        looks = collections.Counter[ChipConnection]()
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            looks = collections.Counter({chip: looks[chip] + 1 for chip in self._stopped_chips()})
+            for chip in (chip for chip, count in looks.items() if count >= _FROZEN_LOOKS):
+                chip.lose(f"it has been frozen for {_FROZEN_LOOKS * _LOOK_SECONDS:g} s")
+
+    def _stopped_chips(self) -> Iterable[ChipConnection]:
+        for chip, process in self._processes.items():
+            with contextlib.suppress(psutil.Error):  # Its connection shows that it has ended.
+                if process.status() == psutil.STATUS_STOPPED:
+                    yield chip
+
     async def _replace(self, number: int) -> None:
+        old, socket = self._sockets[number], self.cubes.socket_of(number)
+        self._sockets[number] = socket
         try:
-            address = await self._actors.replace(number)
+            if socket == old:
+                await self._actors.start([socket])
+            else:
+                self._actors.stop(old)  # The spare's chip is running already.
         except Exception as error:  # Or no chip would ever be replaced again.
             await asyncio.sleep(_RETRY_SECONDS)
             why = PodError.wrap(error, "to start a chip").message
             self.chips[number].lose(f"it could not be replaced ({why})")
         else:
             self.replacements[number] += 1
-            self.chips[number].open(address, self._token)
+            self._open(number)
+
+    def _open(self, number: int) -> None:
+        chip, socket = self.chips[number], self._sockets[number]
+        chip.open(self._actors.addresses[socket], self.secrets)
+
+        def note_process(reply: asyncio.Future[Reply]) -> None:
+            with contextlib.suppress(psutil.Error):
+                if not chip.loss:
+                    self._processes[chip] = psutil.Process(reply.result().status.process_id)
+
+        if self._actors.sites[socket].is_this_host:
+            chip.ask(Command(probe=Command.Probe())).add_done_callback(note_process)
 
     def _connection(self, number: int) -> ChipConnection:
-        return ChipConnection(
-            self.slice.describe_chip(number), functools.partial(self._lose, number)
-        )
+        join = Command.Join(slice=self.slice.to_json(), chip=number)
+        name = self.slice.describe_chip(number)
+        return ChipConnection(name, join, functools.partial(self._lose, number))
 
     def _lose(self, number: int) -> None:
         lost, self.chips[number] = self.chips[number], self._connection(number)
+        self._processes.pop(lost, None)
         self.is_whole.clear()
         self._has_losses.set()
         self.on_change(lost)
-
-    def _connect(self, *, verify: bool = False) -> list[asyncio.Future[Reply]]:
-        replies = []
-        for number, chip in enumerate(self.chips):
-            if not chip.address:
-                continue
-            addresses = {
-                other: self.chips[other].address for other in self.slice.fabric.neighbours(number)
-            }
-            connect = Command.Connect(
-                neighbours={other: address for other, address in addresses.items() if address},
-                slice=self.slice.to_json(),
-                verify=verify,
-            )
-            replies.append(chip.ask(Command(connect=connect)))
-        return replies
+        for part in self.parts:
+            part.follow_loss(number, lost)

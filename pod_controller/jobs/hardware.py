@@ -11,7 +11,7 @@ from pod_proto import report
 from pod_proto.job_pb2 import JobChip, JobRecord
 
 # One slice has several names, such as v5e-8 and v5e:2x4.
-_SHAPE = ("generation", "topology", "wraparound", "num_slices")
+_SHAPE = ("generation", "topology", "wraparound", "twisted", "num_slices")
 
 # Release 0.1.0 stored only the size of a job's HBM. If it is not one of these, a file had set it.
 _FIRST_HBM_GIB = {
@@ -47,11 +47,11 @@ def complete(record: JobRecord) -> None:
             record.chip.changed.append("hbm_gib")
 
 
-def mismatch(record: JobRecord, slice_: Slice) -> str | None:
-    """How the slice differs from the job's own, if it does."""
+def mismatch(record: JobRecord, slice_: Slice, pod: Slice) -> str | None:
+    """How the slice that it would get of this pod differs from the job's own, if it does."""
     stored, here = _slice_of(record), slice_.to_dict()
     if any(getattr(stored, name) != here[name] for name in _SHAPE):
-        return f"is for {record.status.slice}, and this pod is {name_of(slice_)}"
+        return f"is for {record.status.slice}, and this pod is {name_of(pod)}"
     theirs, ours = record.chip, describe(slice_.chip)
     names = [
         name

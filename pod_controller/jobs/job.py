@@ -6,6 +6,8 @@ import dataclasses
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from chip_worker.hardware import Slice
+from pod_controller.jobs import goodput
 from pod_controller.jobs.files import JobFiles
 from pod_controller.jobs.store import Store
 from pod_controller.reporting.recorder import Recorder
@@ -36,6 +38,7 @@ class Progress:
     status: JobStatus
     at: float = dataclasses.field(default_factory=time.time)  # Of its start, or its last step.
     checkpoints: int = 0
+    goodput: float | None = None
     # The rest are of its last step.
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     modelled_seconds: float | None = None
@@ -48,7 +51,7 @@ class Job:
         self,
         record: JobRecord,
         store: Store,
-        runtime: Runtime,
+        slice_: Slice,
         work: Callable[["Job"], Awaitable[None]],
     ) -> None:
         """`work` raises PodError if the job fails, and Stopped or CannotGoOn if it does not end."""
@@ -56,7 +59,9 @@ class Job:
         self.status = record.status
         self.store = store
         self.files = JobFiles(store.folder, record.status.id)
-        self.record_afresh(runtime)
+        self.slice = slice_
+        self.recorder = Recorder(slice_)
+        self.runtime: Runtime  # While it runs. Its report is of what it asks of this.
         self.work = work
         self.progress = Progress(record.status)
         self.is_recovered = False  # It was submitted to an earlier pod.
@@ -65,11 +70,6 @@ class Job:
         self.changed = asyncio.Event()  # It is set once, and replaced.
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
-
-    def record_afresh(self, runtime: Runtime) -> None:
-        """The job's report is of what it asks of the pod's `runtime` from now on."""
-        self.recorder = Recorder(runtime.slice)
-        self.runtime = runtime.with_listener(self.recorder)
 
     @property
     def has_stepped(self) -> bool:
@@ -122,6 +122,7 @@ class Job:
             # Steps that were made again, or before the controller was restarted, count once.
             steps = self.status.step - self.record.spec.steps_done
             seen.programs[0] = dataclasses.replace(seen.programs[0], executions=steps)
+            seen = dataclasses.replace(seen, goodput=goodput.describe(self.record.times))
         if self.record.report:
             seen = dataclasses.replace(seen, sharding=report.from_json(self.record.report).sharding)
         self.record.report = report.to_json(seen)

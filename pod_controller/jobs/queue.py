@@ -1,7 +1,6 @@
-"""Jobs take turns on the pod, in the order in which they came."""
+"""Jobs run side by side on the slices that they ask for, and wait in the order that they came."""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import secrets
@@ -10,19 +9,21 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from chip_worker.errors import Code, PodError
+from chip_worker.hardware import Slice
 from pod_controller.containment import contained
 from pod_controller.fleet.faults import FaultInjector
-from pod_controller.jobs import checks, files, hardware, strategies, training
+from pod_controller.jobs import checks, files, hardware, slices, strategies, training
 from pod_controller.jobs.job import CannotGoOn, Job, Progress, Stopped, has_ended
+from pod_controller.jobs.slices import Carver
 from pod_controller.jobs.store import Store
-from pod_controller.runtime.runtime import Runtime
+from pod_controller.reporting.recorder import Recorder
 from pod_proto import channels, report
 from pod_proto.job_pb2 import JobRecord, JobSpec, JobStatus
 from pod_proto.pod_pb2 import Updates
 from pod_proto.settings import SAVE_SECONDS
 
 MOST_WAITING = 1000
-MONITORED_JOBS = 10  # The last to have started. More would make the metrics grow without end.
+MONITORED_JOBS = 10  # Unless more are running. Or the metrics would grow without end.
 
 # For a cancelled job to finish its step, or a script to exit. A step that takes longer is broken
 # off, and the one before it is saved.
@@ -31,15 +32,16 @@ _CLOSING_GRACE_SECONDS = 2  # The same when the pod ends, for which Docker allow
 
 
 class Queue:
-    def __init__(self, store: Store, runtime: Runtime, faults: FaultInjector) -> None:
+    def __init__(self, store: Store, carver: Carver, faults: FaultInjector) -> None:
         self.store = store
         self.jobs: dict[str, Job] = {}  # Those that have not ended.
-        self.recent = collections.deque[Progress](maxlen=MONITORED_JOBS)
-        self._runtime = runtime
+        self.recent: list[Progress] = []  # Every running job's, and those of the last to end.
+        self._carver = carver
+        self._pod = carver.whole.slice
         self._faults = faults
-        self._waiting: asyncio.Queue[Job] = asyncio.Queue()
+        self._running: dict[Job, asyncio.Task[None]] = {}
+        self._has_changed = asyncio.Event()  # A job has come or gone.
         self._is_closing = self._is_closed = False
-        self._turn = asyncio.Lock()  # The running job has it.
         files.sweep(store.folder)
         for status in store.statuses():
             if has_ended(status):
@@ -51,7 +53,10 @@ class Queue:
         if has_ended(record.status):  # It is damaged, and so no longer agrees with the list.
             self.store.note(record)
             return
-        job = self._admit(record, self._train)
+        slice_ = self._pod  # A part that this pod lacks then shows as a mismatch.
+        with contextlib.suppress(PodError):
+            slice_ = slices.asked_for(record.spec.slice, self._pod)
+        job = self._admit(record, slice_, self._train)
         job.is_recovered = True
         if job.status.kind == "script":
             self._end(job, "failed", "The pod ended before the script did.")
@@ -72,7 +77,7 @@ class Queue:
 
     def _take_up(self, job: Job) -> None:
         hardware.complete(job.record)
-        if difference := hardware.mismatch(job.record, self._runtime.slice):
+        if difference := hardware.mismatch(job.record, job.slice, self._pod):
             job.obstacle = (
                 f"Job {job.status.id} {difference}. It goes on when such a pod is started on this "
                 "state folder. To run it here, submit it again, with resume_from if it has a "
@@ -91,7 +96,7 @@ class Queue:
             f"Job {job.status.id} waits for a later pod on this state folder, and has lost "
             f"nothing. It cannot go on here: {why}"
         )
-        job.record_afresh(self._runtime)  # What was tried here is not its report.
+        job.recorder = Recorder(job.slice)  # What was tried here is not its report.
         job.publish()
 
     async def _train(self, job: Job) -> None:
@@ -99,11 +104,11 @@ class Queue:
 
     async def submit(self, spec: JobSpec, module: bytes, pieces: AsyncIterator[bytes]) -> JobStatus:
         checks.check_spec(spec, module)
-        record = self._new_record(spec.name, "training")
-        runtime = self._runtime
-        sharding, estimate = await strategies.choose(spec, module, runtime.slice, runtime.compiler)
+        slice_, compiler = slices.asked_for(spec.slice, self._pod), self._carver.whole.compiler
+        record = self._new_record(spec.name, "training", slice_)
+        sharding, estimate = await strategies.choose(spec, module, slice_, compiler)
         record.MergeFrom(JobRecord(spec=spec, sharding=sharding, report=report.to_json(estimate)))
-        record.chip.CopyFrom(hardware.describe(runtime.slice.chip))
+        record.chip.CopyFrom(hardware.describe(slice_.chip))
         record.status.step, record.status.steps = spec.steps_done, spec.steps
         assert estimate.sharding
         record.status.notes.extend(estimate.sharding.notes)
@@ -114,24 +119,25 @@ class Queue:
         except OSError as error:
             shutil.rmtree(folder.folder, ignore_errors=True)
             raise self._cannot_store(error) from None
-        return self._admit(record, self._train).status
+        return self._admit(record, slice_, self._train).status
 
-    def add_script(self, name: str, work: Callable[[Job], Awaitable[None]]) -> Job:
-        record = self._new_record(name[: checks.LONGEST_NAME], "script")
+    def add_script(self, name: str, part: str, work: Callable[[Job], Awaitable[None]]) -> Job:
+        slice_ = slices.asked_for(part, self._pod)
+        record = self._new_record(name[: checks.LONGEST_NAME], "script", slice_)
         try:
             self.store.add(record)
         except OSError as error:
             raise self._cannot_store(error) from None
-        return self._admit(record, work)
+        return self._admit(record, slice_, work)
 
-    def _new_record(self, name: str, kind: str) -> JobRecord:
+    def _new_record(self, name: str, kind: str, slice_: Slice) -> JobRecord:
         if self._is_closing:
             raise PodError(Code.ABORTED, "The pod is shutting down, and takes no more jobs.")
         if len(self.jobs) >= MOST_WAITING:
             message = f"The queue is full, with {MOST_WAITING} jobs. Wait, or cancel some."
             raise PodError(Code.RESOURCE_EXHAUSTED, message)
         status = JobStatus(id=secrets.token_hex(6), name=name, kind=kind, state="queued")
-        status.slice, status.submitted_at = hardware.name_of(self._runtime.slice), time.time()
+        status.slice, status.submitted_at = hardware.name_of(slice_), time.time()
         return JobRecord(status=status)
 
     def _cannot_store(self, error: OSError) -> PodError:
@@ -141,9 +147,11 @@ class Queue:
             "with `podsim jobs delete`, or start the pod with another state folder.",
         )
 
-    def _admit(self, record: JobRecord, work: Callable[[Job], Awaitable[None]]) -> Job:
-        job = self.jobs[record.status.id] = Job(record, self.store, self._runtime, work)
-        self._waiting.put_nowait(job)
+    def _admit(
+        self, record: JobRecord, slice_: Slice, work: Callable[[Job], Awaitable[None]]
+    ) -> Job:
+        job = self.jobs[record.status.id] = Job(record, self.store, slice_, work)
+        self._has_changed.set()
         return job
 
     def record(self, job: str) -> JobRecord:
@@ -199,13 +207,13 @@ class Queue:
         return files.JobFiles(self.store.folder, job).trace()
 
     async def close(self, *, saving: bool) -> None:
-        """Leaves the running job queued, with a checkpoint, and tells watchers not to wait."""
+        """Leaves the running jobs queued, with checkpoints, and tells watchers not to wait."""
         self._is_closing = True
-        for job in list(self.jobs.values()):
-            if saving and (job.status.kind, job.status.state) == ("training", "running"):
+        savers = {job: x for job, x in self._running.items() if job.status.kind == "training"}
+        if saving and savers:
+            for job in savers:
                 job.stop(_CLOSING_GRACE_SECONDS)
-                await self._turn.acquire()
-                self._turn.release()
+            await asyncio.wait(savers.values())
         self._is_closed = True
         for job in self.jobs.values():
             job.publish()
@@ -240,22 +248,37 @@ class Queue:
 
     async def serve(self) -> None:
         """Runs for ever."""
-        self._runtime.engine.spawn(self.store.flush_regularly())
-        while True:
-            await self._give_turn(await self._waiting.get())
+        self._carver.whole.engine.spawn(self.store.flush_regularly())
+        while await self._has_changed.wait():
+            self._has_changed.clear()
+            with contained("to start the next jobs"):
+                self._start_what_fits()
 
-    async def _give_turn(self, job: Job) -> None:
-        async with self._turn:
-            if job.status.state == "queued" and not job.obstacle and not self._is_closing:
-                with contained("to run the job", functools.partial(self._end, job, "failed")):
-                    await self._perform(job)
+    def _start_what_fits(self) -> None:
+        queued = (job for job in self.jobs.values() if job.status.state == "queued")
+        waiting = [(job, job.slice) for job in queued if not (job.obstacle or self._is_closing)]
+        busy = [chip for job in self._running for chip in job.status.chips]
+        for job, chips in slices.grant(self._pod, waiting, busy):
+            job.status.state, job.status.chips[:] = "running", chips
+            self._running[job] = asyncio.create_task(self._run(job))
+
+    async def _run(self, job: Job) -> None:
+        with contained("to run the job", functools.partial(self._end, job, "failed")):
+            async with self._carver.runtime(job.slice, list(job.status.chips)) as runtime:
+                job.runtime = runtime.with_listener(job.recorder)
+                await self._perform(job)
+        del self._running[job]
+        self._has_changed.set()
 
     async def _perform(self, job: Job) -> None:
-        job.status.state, job.status.started_at = "running", job.status.started_at or time.time()
+        job.status.started_at = job.status.started_at or time.time()
         job.publish()
         self.store.try_to_flush()
         job.progress.at = time.time()
         self.recent.append(job.progress)
+        ended = [each for each in self.recent if each.status.state != "running"]
+        for progress in ended[: max(0, len(self.recent) - MONITORED_JOBS)]:
+            self.recent.remove(progress)
         error = await self._work(job)
         if not isinstance(error, CannotGoOn):
             complaints = await self._keep_report_and_trace(job)
@@ -308,6 +331,7 @@ class Queue:
         job.status.state, job.status.ended_at = state, time.time()
         job.status.error, job.status.cancelling = channels.fit_error(error), False
         self.jobs.pop(job.status.id, None)
+        self._has_changed.set()  # It may have had a claim on chips.
         job.publish()
         # The record goes first, or a crash would leave a job without inputs. On a full disk,
         # deleting those may make room for it.

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Iterable, Sequence
 
 from chip_worker.errors import Code, PodError
+from chip_worker.ir import encoding
 from chip_worker.ir.dtypes import Array
 from pod_controller.containment import contained
 from pod_controller.fleet.faults import FaultInjector
-from pod_controller.jobs import arrays, files, strategies
+from pod_controller.jobs import arrays, files, goodput, strategies
 from pod_controller.jobs.arrays import Placed, Sharded
 from pod_controller.jobs.batches import Batches
 from pod_controller.jobs.job import CannotGoOn, Job, Stopped
@@ -56,6 +58,8 @@ async def _train(job: Job, faults: FaultInjector) -> None:
                 count_restart(job, cause)
         finally:
             attempt.close()
+        async with job.interruptible():
+            await job.runtime.engine.until_sound()
     raise Stopped
 
 
@@ -88,7 +92,17 @@ def count_restart(job: Job, cause: str) -> None:
         )
     job.record.fruitless_restarts += 1
     job.status.restarts += 1
+    goodput.count_restart(job.record.times, job.slice, _state_bytes_of_a_chip(job))
     job.note(f"Restart {job.status.restarts}, after step {job.status.step}: {cause}")
+
+
+def _state_bytes_of_a_chip(job: Job) -> int:
+    sharding, total = job.record.sharding, 0
+    sizes = {axis.name: axis.size for axis in sharding.mesh}
+    for array, split in zip(job.record.spec.state, sharding.arguments, strict=False):
+        shards = math.prod(sizes[axis] for each in split.dimensions for axis in each.axes)
+        total += encoding.decode_type(array.type).packed_bytes // shards
+    return total * job.slice.chip.devices
 
 
 class _Attempt:
@@ -167,10 +181,10 @@ class _Attempt:
             placed.scatter(runtime, whole, self._held)
             for placed, whole in zip(self._placed_batch, await self._draw(step), strict=True)
         ]
-        if faults.are_due(step):
+        if faults.are_due(step, self._job.status.chips):
             # So that a chip is hit as the step starts, and the others are left in the middle of it.
             await runtime.engine.wait_until_ready(self._held)
-            faults.strike(step)
+            faults.strike(step, self._job.status.chips)
         results, outcome = runtime.execute(self, executable, self._state + batch, kept=())
         self._hold_only(results)
         if error := await shards.first_failure([outcome]):
@@ -187,6 +201,8 @@ class _Attempt:
         job, progress, seconds = self._job, self._job.progress, record.latest_total("seconds")
         progress.at, progress.wall_seconds, progress.modelled_seconds = time.time(), wall, seconds
         progress.mxu_utilization = record.latest_total("mxu_seconds") / (seconds or 1)
+        goodput.count_step(job.record.times, seconds, is_new=step > job.status.step)
+        progress.goodput = goodput.describe(job.record.times).share
         if step > job.status.step:  # Otherwise it is being made again.
             job.status.step = step
             progress.metrics = dict(zip(self._spec.metrics, values, strict=True))

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from chip_worker.hardware import LinkFaults, Slice
 from pod_controller.runtime.kernels import KernelParts
@@ -39,31 +39,58 @@ class Usage:
 class _Uncounted:
     """Executions of one program. It holds no `Executable`, which would stay loaded on the chips."""
 
+    tap: "_Tap"
     devices: list[int]
     vmem_bytes: int
     counts: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
 
-class Meter(Listener):
-    """Noting an execution costs next to nothing. `advance` does the work, for many at once."""
+class _Tap(Listener):
+    """Tells the meter of one slice, whose chips may have other numbers in the pod."""
 
-    def __init__(self, slice_: Slice) -> None:
-        self.total = Usage()
-        self._slice = slice_
-        self._uncounted: dict[Timing, _Uncounted] = {}
-        self._fresh = Usage()
-        self._window: collections.deque[tuple[float, Usage]] = collections.deque()
+    def __init__(self, meter: "Meter", slice_: Slice, chips: Sequence[int]) -> None:
+        self.slice = slice_
+        self.chips = chips
+        self.devices = [device for chip in chips for device in slice_.devices_of(chip)]
+        self._meter = meter
 
     def on_start(self, executable: Executable, peak_bytes: Mapping[int, int]) -> None:
-        for device, size in peak_bytes.items():
-            self._fresh.raise_peak(("hbm", device), size)
+        self._meter.note_peaks({self.devices[at]: size for at, size in peak_bytes.items()})
 
     def on_success(
         self, executable: Executable, timing: Timing, counts: Counts, kernels: KernelParts
     ) -> None:
+        self._meter.note_success(self, executable, timing, counts, kernels)
+
+
+class Meter:
+    """Noting an execution costs next to nothing. `advance` does the work, for many at once."""
+
+    def __init__(self) -> None:
+        self.total = Usage()
+        self._uncounted: dict[Timing, _Uncounted] = {}
+        self._fresh = Usage()
+        self._window: collections.deque[tuple[float, Usage]] = collections.deque()
+
+    def listener(self, slice_: Slice, chips: Sequence[int]) -> Listener:
+        return _Tap(self, slice_, chips)
+
+    def note_peaks(self, peak_bytes: Mapping[int, int]) -> None:
+        for device, size in peak_bytes.items():
+            self._fresh.raise_peak(("hbm", device), size)
+
+    def note_success(
+        self,
+        tap: _Tap,
+        executable: Executable,
+        timing: Timing,
+        counts: Counts,
+        kernels: KernelParts,
+    ) -> None:
         if timing not in self._uncounted:
             vmem_bytes = executable.compiled.memory.vmem_bytes
-            self._uncounted[timing] = _Uncounted(executable.devices, vmem_bytes)
+            devices = [tap.devices[at] for at in executable.devices]
+            self._uncounted[timing] = _Uncounted(tap, devices, vmem_bytes)
         program = self._uncounted[timing]
         program.counts.update({at: count for at, count in counts.items() if at not in kernels})
         for at in kernels.keys() & counts.keys():
@@ -88,7 +115,7 @@ class Meter(Listener):
         return Usage().add([*(usage for _, usage in self._window), self._fresh])
 
     def _count(self, program: _Uncounted, part: Part, count: float, faults: LinkFaults) -> None:
-        sums, slice_ = self._fresh.sums, self._slice
+        sums, slice_ = self._fresh.sums, program.tap.slice
         amounts = {
             "seconds": part.seconds,
             "busy": part.seconds - part.exposed_seconds,
@@ -104,9 +131,10 @@ class Meter(Listener):
         faulty = dataclasses.replace(slice_, faults=faults)
         for link in part.links:
             ends = link.chip, link.neighbour
-            rate = slice_.fabric.rate(*ends)
-            sums["link_bytes", ends] += count * link.bytes
-            sums["link_busy", ends] += count * link.bytes * faulty.slowness(*ends) / rate
+            seconds = link.bytes * faulty.slowness(*ends) / slice_.fabric.rate(*ends)
+            in_pod = program.tap.chips[link.chip], program.tap.chips[link.neighbour]
+            sums["link_bytes", in_pod] += count * link.bytes
+            sums["link_busy", in_pod] += count * seconds
         for each in part.collectives:
             sums["collectives", each.op] += count * each.count
             sums["collective_bytes", each.op] += count * each.count * each.bytes

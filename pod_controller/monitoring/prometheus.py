@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import socket
+import ssl
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,10 +30,14 @@ _METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
         {
             "modelled_seconds": ("modelled_seconds_total", "Modelled time of the busiest device."),
             "queued": ("jobs_queued", "Jobs that wait for their turn."),
-            "running": ("jobs_running", "Jobs that have the pod."),
+            "running": ("jobs_running", "Jobs that have their chips."),
             "compilations": ("compilations_total", "Programs compiled."),
             "recompilations": ("recompilations_total", "Matmul programs compiled again by name."),
             "compile_seconds": ("compilation_seconds_total", "Wall-clock time of compiling."),
+            "switches": ("optical_switches", "Switches that join the pod's cubes."),
+            "rewirings": ("rewirings_total", "Times that they made a slice or took in a spare."),
+            "spare_cubes": ("spare_cubes", "Cubes that are ready to take a lost one's place."),
+            "broken_cubes": ("broken_cubes", "Cubes that were lost, and wait for repair."),
         },
     ),
     "chips": (
@@ -72,7 +77,7 @@ _METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
     "jobs": (
         _JOB,
         {
-            "running": ("job_running", "1 while the job has the pod."),
+            "running": ("job_running", "1 while the job has its chips."),
             "step": ("job_step", "The furthest step made."),
             "steps": ("job_steps", "The number of the job's last step."),
             "modelled_seconds": ("job_step_modelled_seconds", "Modelled time of its latest step."),
@@ -81,6 +86,8 @@ _METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
             "progressed_at": ("job_progress_timestamp_seconds", "When it began or last stepped."),
             "checkpoints": ("job_checkpoints_total", "Checkpoints written."),
             "restarts": ("job_restarts_total", "Times it went back to a checkpoint."),
+            "goodput": ("job_goodput_ratio", "Share of its modelled time that faults have left."),
+            "chip_count": ("job_chips", "Chips that it has now."),
         },
     ),
 }
@@ -94,7 +101,10 @@ _INFO = {
         ("chip", "neighbour", "axis", "start", "end"),
         "The link's axis, and its two chips in the order of that axis.",
     ),
-    "jobs": ("job_info", (*_JOB, "kind", "state"), "The last jobs to have started."),
+    "jobs": ("job_info", (*_JOB, "kind", "state", "slice"), "The running and the last jobs."),
+    "taken_chips": ("chip_job_info", ("chip", "job_id"), "The job that has the chip."),
+    "cubes": ("cube_info", ("cube", "place", "state"), "Where the cube is used, if it is."),
+    "circuits": ("circuit_info", ("axis", "cube", "next_cube"), "Cubes that the switches join."),
 }
 
 # Those of GKE's TPU device plugin: a chip's column, a factor, and the help.
@@ -113,7 +123,7 @@ _GKE_MODELS = {"v4": "tpu-v4-podslice", "v5e": "tpu-v5-lite-podslice", "tpu7x": 
 Series = tuple[tuple[tuple[str, ...], float], ...]  # Label values and a value for each.
 
 
-async def serve(monitor: Monitor, listener: socket.socket) -> None:
+async def serve(monitor: Monitor, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     """Starts answering HTTP requests for any path.
 
     The library's server has threads of its own. While chips take every core, each hand-over between
@@ -130,7 +140,7 @@ async def serve(monitor: Monitor, listener: socket.socket) -> None:
                 writer.write(_HEADER % len(body) + (b"" if request.startswith(b"HEAD") else body))
                 await writer.drain()
 
-    await asyncio.start_server(answer, sock=listener)
+    await asyncio.start_server(answer, sock=listener, ssl=tls)
 
 
 @functools.lru_cache(maxsize=128)
@@ -161,7 +171,10 @@ def _placed(link: dict[str, Any], chips: list[dict[str, Any]]) -> dict[str, Any]
 
 
 def _own_metrics(snapshot: dict[str, Any]) -> Iterator[bytes]:
-    tables = snapshot | {"placed_links": [_placed(x, snapshot["chips"]) for x in snapshot["links"]]}
+    tables = snapshot | {
+        "placed_links": [_placed(link, snapshot["chips"]) for link in snapshot["links"]],
+        "taken_chips": [chip for chip in snapshot["chips"] if chip["job_id"]],
+    }
 
     def labelled(table: str, labels: tuple[str, ...]) -> list[tuple[tuple[str, ...], Any]]:
         return [(tuple(str(row[label]) for label in labels), row) for row in tables[table]]

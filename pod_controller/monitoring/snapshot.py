@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from chip_worker.hardware import CUT
@@ -10,6 +11,7 @@ from pod_controller.containment import contained
 from pod_controller.fleet.fleet import Fleet
 from pod_controller.jobs.job import Progress
 from pod_controller.jobs.queue import Queue
+from pod_controller.monitoring import switches
 from pod_controller.monitoring.meter import Meter, Usage
 from pod_controller.runtime.runtime import Runtime
 
@@ -20,17 +22,12 @@ _TICK_SECONDS = 0.5
 
 class Monitor:
     def __init__(self, runtime: Runtime, meter: Meter, fleet: Fleet, queue: Queue) -> None:
-        self.slice = slice_ = runtime.slice
+        self.slice = runtime.slice
         self.serial_number = secrets.randbits(63)
         self._runtime = runtime
         self._meter = meter
         self._fleet = fleet
         self._queue = queue
-        self._links = [
-            (chip, other)
-            for chip in range(slice_.chips)
-            for other in slice_.fabric.neighbours(chip)
-        ]
 
     async def run(self) -> None:
         while True:
@@ -40,22 +37,24 @@ class Monitor:
 
     def _advance(self) -> None:
         # Between two of its steps, a training job has nothing on the chips.
-        last = self._queue.recent[-1].status if self._queue.recent else None
-        is_training = bool(last and (last.kind, last.state) == ("training", "running"))
+        statuses = [each.status for each in self._queue.recent]
+        is_training = any((each.kind, each.state) == ("training", "running") for each in statuses)
         is_busy = self._runtime.engine.is_busy or is_training
         self._meter.advance(is_busy=is_busy and self._fleet.is_whole.is_set())
 
     def snapshot(self) -> dict[str, Any]:
-        """Shares are of the modelled time of the busiest device, and are 0 when there is none."""
+        """Shares are of the modelled time of the slice's busiest device, or 0 if it has none."""
         self._advance()
         slice_, compiler = self.slice, self._runtime.compiler
         total, recent = self._meter.total, self._meter.recent()
-        seconds, lifetime = (
-            max(usage.sums["seconds", device] for device in range(slice_.devices))
-            for usage in (recent, total)
-        )
+        lifetime, seconds = self._busiest(total, range(slice_.chips)), self._recent_seconds(recent)
+        running = [job.status for job in self._queue.jobs.values() if job.status.state == "running"]
+        owners = {chip: status.id for status in running for chip in status.chips}
         states = [job.status.state for job in self._queue.jobs.values()]
-        devices = [self._device(at, total, recent, seconds) for at in range(slice_.devices)]
+        devices = [
+            self._device(at, total, recent, seconds[slice_.chip_of(at)])
+            for at in range(slice_.devices)
+        ]
         summary = {
             "slice": slice_.name,
             "generation": slice_.chip.generation,
@@ -66,15 +65,42 @@ class Monitor:
             "compilations": compiler.compilations,
             "recompilations": compiler.recompilations,
             "compile_seconds": compiler.wall_seconds,
+            **switches.summary(self._fleet),
         }
         return {
             "pod": [summary],
             "devices": devices,
-            "chips": [self._chip(chip, devices) for chip in range(slice_.chips)],
-            "links": [self._link(ends, total, recent, seconds) for ends in self._links],
+            "chips": [
+                self._chip(chip, devices, owners.get(chip, "")) for chip in range(slice_.chips)
+            ],
+            "links": [self._link(ends, total, recent, seconds[ends[0]]) for ends in self._links()],
+            "cubes": switches.cubes(self._fleet),
+            "circuits": switches.circuits(self._fleet),
             "collectives": [_collective(kind, total) for kind in collectives.OPS],
             "jobs": list(map(_job, self._queue.recent)),
         }
+
+    def _busiest(self, usage: Usage, chips: Iterable[int]) -> float:
+        return max(usage.sums["seconds", x] for chip in chips for x in self.slice.devices_of(chip))
+
+    def _recent_seconds(self, recent: Usage) -> list[float]:
+        """For each chip. A job on a part of the pod has a clock of its own."""
+        seconds = [self._busiest(recent, range(self.slice.chips))] * self.slice.chips
+        for part in self._fleet.parts:
+            own = self._busiest(recent, part.members)
+            for chip in part.members:
+                seconds[chip] = own
+        return seconds
+
+    def _links(self) -> list[tuple[int, int]]:
+        """The pod's own, and those that the switches have made for jobs."""
+        links = {
+            (wired.in_pod(chip), wired.in_pod(other))
+            for wired in (self._fleet, *self._fleet.parts)
+            for chip in range(wired.slice.chips)
+            for other in wired.slice.fabric.neighbours(chip)
+        }
+        return sorted(links)
 
     def _device(self, device: int, total: Usage, recent: Usage, seconds: float) -> Row:
         hbm, chip = self._runtime.hbm[device], self.slice.chip
@@ -95,7 +121,7 @@ class Monitor:
             "flops": total.sums["flops", device],
         }
 
-    def _chip(self, chip: int, devices: list[Row]) -> Row:
+    def _chip(self, chip: int, devices: list[Row], job: str) -> Row:
         own = [devices[device] for device in self.slice.devices_of(chip)]
         *position, slice_index = self.slice.chip_position(chip)
         row: Row = dict(zip("xyz", [*position, 0], strict=False), slice_index=slice_index)
@@ -106,7 +132,7 @@ class Monitor:
         for name in ("hbm_peak", "vmem_peak"):
             row[name] = max(each[name] for each in own)
         is_up, replacements = bool(self._fleet.chips[chip].address), self._fleet.replacements[chip]
-        return row | {"chip": chip, "up": is_up, "replacements": replacements}
+        return row | {"chip": chip, "up": is_up, "replacements": replacements, "job_id": job}
 
     def _link(self, ends: tuple[int, int], total: Usage, recent: Usage, seconds: float) -> Row:
         slowness = self._fleet.slice.slowness(*ends)
@@ -145,6 +171,7 @@ def _job(progress: Progress) -> Row:
         "modelled_seconds": progress.modelled_seconds,
         "wall_seconds": progress.wall_seconds,
         "mxu": progress.mxu_utilization,
+        "goodput": progress.goodput,
     }
     return {
         "job_id": status.id,
@@ -152,6 +179,9 @@ def _job(progress: Progress) -> Row:
         "kind": status.kind,
         "state": status.state,
         "running": status.state == "running",
+        "slice": status.slice,
+        "chips": list(status.chips),
+        "chip_count": len(status.chips) if status.state == "running" else 0,
         "metrics": progress.metrics,
         **(training if is_training else dict.fromkeys(training)),
     }

@@ -146,6 +146,9 @@ class Engine:
         """The statuses of the chips that answer promptly."""
         return []
 
+    async def until_sound(self) -> None:
+        """Waits until every chip answers, after one has been lost."""
+
     async def supervise(self) -> None:
         """Runs for as long as the pod does."""
         await asyncio.Event().wait()

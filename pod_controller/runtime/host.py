@@ -1,57 +1,30 @@
 """The host's RAM. Emulated HBM is far larger, and the kernel's answer to overuse is to kill."""
 
-import contextlib
-from pathlib import Path
-
-import psutil
-
 from chip_worker.errors import Code, PodError
+from chip_worker.free_ram import available_bytes
 from chip_worker.hardware import Slice, format_bytes
 
 # Idle sizes, rounded up from what benchmarks/startup.py reports.
 CHIP_BYTES = 64 << 20
 _BASE_BYTES = 600 << 20
 
-# Left for the rest of the machine, and for what the estimates miss.
-_RESERVE_BYTES = 256 << 20
 
-# A container's limit, its use, and the line of memory.stat that counts reclaimable cache.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
-)
-
-
-def available_bytes() -> int:
-    available = psutil.virtual_memory().available
-    for folder, *files, cache in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # Absent, or "max".
-            limit, used = (int(Path(folder, file).read_text()) for file in files)
-            statistics = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
-            available = min(available, limit - used + int(statistics[cache]))
-    return max(0, available - _RESERVE_BYTES)
-
-
-def shortage(purpose: str, size: int, available: int, advice: str) -> PodError:
+def shortage(purpose: str, size: int, available: int, advice: str, host: str = "host") -> PodError:
     return PodError(
         Code.RESOURCE_EXHAUSTED,
-        f"The host has too little RAM to emulate {purpose}: that takes about {format_bytes(size)} "
-        f"and {format_bytes(available)} is available. This is a limit of this machine, not of the "
-        f"TPU. {advice}",
+        f"The {host} has too little RAM to emulate {purpose}: that takes about "
+        f"{format_bytes(size)} and {format_bytes(available)} is available. This is a limit of this "
+        f"machine, not of the TPU. {advice}",
     )
 
 
-def require_room_for_chips(slice_: Slice) -> None:
-    size, available = _BASE_BYTES + slice_.chips * CHIP_BYTES, available_bytes()
+def require_room_for_chips(slice_: Slice, count: int) -> None:
+    """`count` includes any spares."""
+    size, available = _BASE_BYTES + count * CHIP_BYTES, available_bytes()
     if size > available:
         most = max(0, available - _BASE_BYTES) // CHIP_BYTES
         advice = f"Use a slice of at most {most} chips, or a machine with more memory."
-        raise shortage(f"{slice_.name} ({slice_.chips} chips)", size, available, advice)
+        raise shortage(f"{slice_.name} ({count} chips)", size, available, advice)
 
 
 class Ram:
@@ -60,18 +33,26 @@ class Ram:
     # Asking the system takes a third of a millisecond, so small requests add up to this first.
     _WORTH_ASKING = 8 << 20
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "host") -> None:
         self.promised = 0
+        self.reported: int | None = None  # What another node last said that it had.
+        self._name = name
         self._unchecked = 0
 
+    def is_worth_asking(self, size: int) -> bool:
+        return self._unchecked + size >= self._WORTH_ASKING
+
     def has_room(self, size: int) -> bool:
-        if self._unchecked + size < self._WORTH_ASKING:
+        if not self.is_worth_asking(size):
             self._unchecked += size
             return True
-        fits = size + self.promised <= available_bytes()
+        fits = size <= self._left()
         self._unchecked = 0 if fits else self._unchecked
         return fits
 
     def refusal(self, size: int, purpose: str) -> PodError:
         advice = "Use smaller arrays, fewer replicas of them, or a machine with more memory."
-        return shortage(purpose, size, max(0, available_bytes() - self.promised), advice)
+        return shortage(purpose, size, max(0, self._left()), advice, self._name)
+
+    def _left(self) -> int:
+        return (available_bytes() if self.reported is None else self.reported) - self.promised

@@ -31,12 +31,14 @@ class Runtime:
         compiler: Compiler,
         steps: StepLimit | None = None,
         listeners: Sequence[Listener] = (),
+        accounts: Sequence[Hbm] = (),
     ) -> None:
-        self.slice = slice_ = engine.slice
+        """A part of a pod is given the pod's own `accounts` of its devices."""
+        self.slice = slice_ = engine.slice.repaired()
         self.engine = engine
         self.compiler = compiler
         self.steps = steps
-        self.hbm = [Hbm(device, slice_.chip.hbm_bytes) for device in range(slice_.devices)]
+        self.hbm = accounts or [Hbm(at, slice_.chip.hbm_bytes) for at in range(slice_.devices)]
         self.listeners = tuple(listeners)
 
     def with_listener(self, listener: Listener) -> "Runtime":
@@ -176,9 +178,8 @@ class Runtime:
         resident: Resident,
         made: Outcome,
     ) -> list[Shard]:
+        process_of = self.engine.process_of
         return [
-            Shard(
-                self.hbm[device], self.engine.process_of(device), value, memory_kind, resident, made
-            )
+            Shard(device, self.hbm[device], process_of(device), value, memory_kind, resident, made)
             for device in devices
         ]

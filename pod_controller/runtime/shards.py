@@ -58,6 +58,7 @@ class Shard:
 
     def __init__(
         self,
+        device: int,
         account: hbm.Hbm,
         process: ChipProcess,
         value: Value,
@@ -66,7 +67,7 @@ class Shard:
         made: Outcome,
     ) -> None:
         self.buffer = next(_numbers)
-        self.device = account.device
+        self.device = device
         self.process = process
         self.value = value
         self.memory_kind = memory_kind

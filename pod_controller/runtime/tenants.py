@@ -50,13 +50,15 @@ class Tenants:
         if not hmac.compare_digest(token, self._token.encode()):
             raise PodError(Code.UNAUTHENTICATED, channels.WRONG_TOKEN)
 
+    def runtime_of(self, job: str) -> Runtime:
+        if job not in self._by_job:
+            raise PodError(Code.FAILED_PRECONDITION, f"The turn of job {job} on this pod is over.")
+        return self._by_job[job].runtime
+
     def open(self, token: bytes, job: str, client: str, on_close: Callable[[], None]) -> Session:
         """`on_close` is called once, whether the caller closes the session or its job ends."""
         self.check(token)
-        if job not in self._by_job:
-            raise PodError(Code.FAILED_PRECONDITION, f"The turn of job {job} on this pod is over.")
-        tenant = self._by_job[job]
-        session = Session(tenant.runtime, tenant.warn)
+        session = Session(self.runtime_of(job), self._by_job[job].warn)
         self._sessions[session] = _Opening(job, client, on_close)
         self._callbacks[client] = session.callbacks
         self.sessions_opened += 1

@@ -69,10 +69,11 @@ class EstimatingService(pod_pb2_grpc.PodServicer):
         self, request: pod_pb2.MemoryRequest, context: Context
     ) -> pod_pb2.DeviceMemory:
         async with self._answering(context):
-            if not 0 <= request.device < (count := self._runtime.slice.devices):
+            accounts = self._tenants.runtime_of(request.job).hbm
+            if not 0 <= request.device < (count := len(accounts)):
                 message = f"There is no device {request.device}: this pod has 0 to {count - 1}."
                 raise PodError(Code.INVALID_ARGUMENT, message)
-            return self._runtime.hbm[request.device].to_proto()
+            return accounts[request.device].to_proto()
 
     async def GetReport(self, request: pod_pb2.ReportRequest, context: Context) -> pod_pb2.Report:
         async with self._answering(context):
@@ -180,7 +181,7 @@ class PodService(EstimatingService):
     ) -> AsyncIterator[JobStatus]:
         async with self._answering(context):
             events = aiter(request_iterator)
-            name = (await anext(events, pod_pb2.ScriptEvent())).name
+            first = await anext(events, pod_pb2.ScriptEvent())
             exit_event = asyncio.ensure_future(anext(events, None))
 
             async def work(job: Job) -> None:
@@ -193,7 +194,7 @@ class PodService(EstimatingService):
                     message = f"The script exited with status {event.exit_status}."
                     raise PodError(Code.ABORTED, message)
 
-            job = self._queue.add_script(name, work)
+            job = self._queue.add_script(first.name, first.slice, work)
             try:
                 while not has_ended(job.status):
                     self._queue.require_open(job.status.id)

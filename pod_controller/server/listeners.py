@@ -2,7 +2,9 @@
 
 import contextlib
 import socket
+import ssl
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -23,6 +25,7 @@ from pod_proto import (
     pod_pb2,
     pod_pb2_grpc,
 )
+from pod_proto.security import Secrets
 from pod_proto.settings import Settings
 
 _USUAL_METRICS_PORT = 9464
@@ -57,7 +60,7 @@ def require_free_ports(settings: Settings) -> None:
 
 
 async def grpc_server(
-    settings: Settings, service: pod_pb2_grpc.PodServicer, tenants: Tenants
+    settings: Settings, secrets: Secrets, service: pod_pb2_grpc.PodServicer, tenants: Tenants
 ) -> tuple[grpc.aio.Server, int]:
     """Call it after Ray has started: that forks, which can deadlock once gRPC has its threads."""
     server, checks = grpc.aio.server(options=_SERVER_OPTIONS), health.aio.HealthServicer()
@@ -70,22 +73,30 @@ async def grpc_server(
     reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
     for name in ("", *names):
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-    return server, server.add_insecure_port(channels.join_address(settings.host, settings.port))
+    return server, secrets.listen(server, channels.join_address(settings.host, settings.port))
 
 
 async def serve_monitors(
-    settings: Settings, server: grpc.aio.Server, port: int, monitor: Monitor
+    settings: Settings, server: grpc.aio.Server, port: int, monitor: Monitor, identity: Path | None
 ) -> pod_pb2.Ports:
-    """tpu-info's service is on `server`, which can listen on a second port for it."""
+    """tpu-info's service is on `server`, which can listen on a second port for it.
+
+    `identity` is the file of the key and certificate, if the pod speaks TLS. tpu-info cannot, and
+    is then served on loopback.
+    """
+    tls = None
+    if identity:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(identity)
 
     async def for_metrics(wanted: int) -> int:
         listener = _socket(settings.host, wanted)
-        await prometheus.serve(monitor, listener)
+        await prometheus.serve(monitor, listener, tls)
         return int(listener.getsockname()[1])
 
     async def for_tpu_info(wanted: int) -> int:
-        address = channels.join_address(settings.host, wanted)
-        return server.add_insecure_port(address) if wanted else port
+        address = channels.join_address(channels.LOOPBACK if tls else settings.host, wanted)
+        return server.add_insecure_port(address) if wanted or tls else port
 
     server.add_generic_rpc_handlers([tpu_info.handler(monitor)])
     return pod_pb2.Ports(

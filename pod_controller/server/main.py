@@ -13,9 +13,11 @@ from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
 from pod_controller.compiler.process import Compiler
 from pod_controller.fleet.chips import Chips
+from pod_controller.fleet.cubes import Cubes
 from pod_controller.fleet.faults import FaultInjector
 from pod_controller.fleet.fleet import Fleet
 from pod_controller.jobs.queue import Queue
+from pod_controller.jobs.slices import Carver
 from pod_controller.jobs.store import Store
 from pod_controller.monitoring.meter import Meter
 from pod_controller.monitoring.snapshot import Monitor
@@ -25,11 +27,11 @@ from pod_controller.runtime.host import require_room_for_chips
 from pod_controller.runtime.runtime import Runtime
 from pod_controller.runtime.steps import StepLimit
 from pod_controller.runtime.tenants import Tenants
-from pod_controller.server import lifetime, listeners
+from pod_controller.server import certificate, lifetime, listeners
 from pod_controller.server.api import EstimatingService, PodService
 from pod_controller.server.events import Events
-from pod_proto import channels
-from pod_proto.settings import Settings
+from pod_proto import channels, security
+from pod_proto.settings import CERTIFICATE_FILE, Settings
 
 _JOIN_SECONDS = 20
 
@@ -64,7 +66,8 @@ class Controller:
         tenants = self._tenants(runtime)
         # gRPC answers the calls about jobs with UNIMPLEMENTED.
         service = EstimatingService(runtime, self._recorder, tenants, self._token)  # type: ignore[abstract]
-        server, port = await listeners.grpc_server(self._settings, service, tenants)
+        secrets = self._secrets(None)
+        server, port = await listeners.grpc_server(self._settings, secrets, service, tenants)
         await self._open(server, port)
         await server.wait_for_termination()
 
@@ -75,22 +78,28 @@ class Controller:
         store = Store(state_folder, or_next_free=settings.numbers_state_folders)
         compiler_started = asyncio.create_task(self._compiler.start())
         await asyncio.sleep(0)  # Lets the compiler's process begin loading while Ray blocks us.
-        fleet = await self._start_chips()
+        identity = self._identity(store.folder)
+        fleet = await self._start_chips(identity)
         await compiler_started
-        meter, faults = Meter(self._slice), FaultInjector(fleet)
-        runtime = Runtime(Chips(fleet), self._compiler, listeners=[meter])
-        queue, tenants = Queue(store, runtime, faults), self._tenants(runtime)
+        meter, faults = Meter(), FaultInjector(fleet)
+        everywhere = meter.listener(self._slice, range(self._slice.chips))
+        runtime = Runtime(Chips(fleet), self._compiler, listeners=[everywhere])
+        queue = Queue(store, Carver(fleet, runtime, meter.listener), faults)
+        tenants = self._tenants(runtime)
         monitor = Monitor(runtime, meter, fleet, queue)
         service = PodService(
             runtime, self._recorder, tenants, self._token, fleet, faults, queue, monitor, settings
         )
-        server, port = await listeners.grpc_server(self._settings, service, tenants)
-        service.ports = await listeners.serve_monitors(self._settings, server, port, monitor)
+        own = None if security.is_loopback(settings.host) else identity
+        if own:
+            (self._folder / CERTIFICATE_FILE).write_bytes(self._secrets(own).certificate)
+        server, port = await listeners.grpc_server(settings, self._secrets(own), service, tenants)
+        service.ports = await listeners.serve_monitors(settings, server, port, monitor, own)
         # Not sooner, since Ray sets a handler of its own.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, service.is_shutting_down.set)
         await self._open(server, port)
-        duties = runtime.engine.supervise, queue.serve, monitor.run, service.is_shutting_down.wait
-        tasks = [asyncio.create_task(duty()) for duty in duties]
+        duties = runtime.engine.supervise, fleet.watch_for_freezes, queue.serve, monitor.run
+        tasks = [asyncio.create_task(duty()) for duty in (*duties, service.is_shutting_down.wait)]
         for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
         await queue.close(saving=bool(settings.state_folder))
@@ -109,11 +118,24 @@ class Controller:
             lambda text: self._events.send(warning=text),
         )
 
-    async def _start_chips(self) -> Fleet:
+    def _identity(self, state_folder: Path) -> Path | None:
+        """The file of its key and certificate, if anything of the pod may leave this machine."""
+        settings = self._settings
+        is_local = security.is_loopback(settings.host) and not settings.ray_address
+        if is_local or not settings.uses_tls:
+            return None
+        return certificate.file_in(state_folder)
+
+    def _secrets(self, identity: Path | None) -> security.Secrets:
+        return security.Secrets(self._token, *(certificate.read(identity) if identity else ()))
+
+    async def _start_chips(self, identity: Path | None) -> Fleet:
         # Importing Ray would be most of an estimate's start-up.
         from pod_controller.fleet import actors, cluster
 
         slice_, events = self._slice, self._events
+        cubes = Cubes(slice_, self._settings.spare_cubes)
+        count = cubes.socket_count
         if address := self._settings.ray_address:
             events.send(progress="joining the Ray cluster")
             silence = cluster.refusal_to_join(address, f"no answer in {_JOIN_SECONDS} s").message
@@ -121,19 +143,21 @@ class Controller:
             alarm.start()
             cluster.join(address)
             alarm.cancel()
-            sites = await cluster.reserve(slice_)
+            sites = await cluster.reserve(slice_, count)
+            if identity and cluster.shows_secrets(sites):
+                events.send(warning=cluster.SECRETS_IN_CLEAR)
         else:
-            require_room_for_chips(slice_)
+            require_room_for_chips(slice_, count)
             events.send(progress="starting Ray")
-            sites = actors.start_local_ray(slice_, self._folder)
-        chips = actors.Actors(slice_, sites, self._token, self._settings.transport)
-        addresses = await chips.start(
-            range(slice_.chips),
-            lambda count: events.send(progress=f"starting chips, {count} of {slice_.chips} up"),
+            sites = actors.start_local_ray(count, self._folder)
+        relocate = cluster.relocate if address else None
+        chips = actors.Actors(sites, self._secrets(identity), self._settings.transport, relocate)
+        await chips.start(
+            range(count), lambda up: events.send(progress=f"starting chips, {up} of {count} up")
         )
         events.send(progress="linking chips")
-        fleet = Fleet(slice_, chips, self._token)
-        await fleet.link(addresses)
+        fleet = Fleet(slice_, chips, cubes)
+        await fleet.link()
         return fleet
 
 

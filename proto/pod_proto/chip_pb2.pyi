@@ -24,6 +24,31 @@ class Command(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
+    class Join(_message.Message):
+        """The first command. A chip has another number in each network that it is on."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NETWORK_FIELD_NUMBER: _builtins.int
+        SLICE_FIELD_NUMBER: _builtins.int
+        CHIP_FIELD_NUMBER: _builtins.int
+        network: _builtins.str
+        slice: _builtins.str
+        chip: _builtins.int
+        def __init__(
+            self,
+            *,
+            network: _builtins.str = ...,
+            slice: _builtins.str = ...,
+            chip: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["chip", b"chip", "network", b"network", "slice", b"slice"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Connect(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -265,12 +290,16 @@ class Command(_message.Message):
     class Probe(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
+        WANTS_RAM_FIELD_NUMBER: _builtins.int
+        wants_ram: _builtins.bool
         def __init__(
             self,
+            *,
+            wants_ram: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["wants_ram", b"wants_ram"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -305,6 +334,7 @@ class Command(_message.Message):
     PROBE_FIELD_NUMBER: _builtins.int
     HALT_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
+    JOIN_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Replies repeat it."""
     @_builtins.property
@@ -329,6 +359,8 @@ class Command(_message.Message):
     def halt(self) -> Global___Command.Halt: ...
     @_builtins.property
     def answer(self) -> Global___Command.Answer: ...
+    @_builtins.property
+    def join(self) -> Global___Command.Join: ...
     def __init__(
         self,
         *,
@@ -344,12 +376,13 @@ class Command(_message.Message):
         probe: Global___Command.Probe | None = ...,
         halt: Global___Command.Halt | None = ...,
         answer: Global___Command.Answer | None = ...,
+        join: Global___Command.Join | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "answer", b"answer", "connect", b"connect", "execute", b"execute", "halt", b"halt", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "answer", b"answer", "connect", b"connect", "execute", b"execute", "halt", b"halt", "join", b"join", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "answer", b"answer", "connect", b"connect", "execute", b"execute", "freed_buffers", b"freed_buffers", "freed_programs", b"freed_programs", "halt", b"halt", "id", b"id", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "answer", b"answer", "connect", b"connect", "execute", b"execute", "freed_buffers", b"freed_buffers", "freed_programs", b"freed_programs", "halt", b"halt", "id", b"id", "join", b"join", "kind", b"kind", "probe", b"probe", "read", b"read", "transfer", b"transfer", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["connect", "write", "read", "execute", "transfer", "abort", "probe", "halt", "answer"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["connect", "write", "read", "execute", "transfer", "abort", "probe", "halt", "answer", "join"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -600,11 +633,14 @@ class ChipStatus(_message.Message):
     BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     BUFFERS_FIELD_NUMBER: _builtins.int
     PROGRAMS_FIELD_NUMBER: _builtins.int
+    AVAILABLE_RAM_BYTES_FIELD_NUMBER: _builtins.int
     chip: _builtins.int
     process_id: _builtins.int
     bytes_received: _builtins.int
     buffers: _builtins.int
     programs: _builtins.int
+    available_ram_bytes: _builtins.int
+    """Of its machine, if it was asked."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]: ...
     @_builtins.property
@@ -619,10 +655,11 @@ class ChipStatus(_message.Message):
         bytes_received: _builtins.int = ...,
         buffers: _builtins.int = ...,
         programs: _builtins.int = ...,
+        available_ram_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffers", b"buffers", "bytes_received", b"bytes_received", "chip", b"chip", "devices", b"devices", "links", b"links", "process_id", b"process_id", "programs", b"programs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_ram_bytes", b"available_ram_bytes", "buffers", b"buffers", "bytes_received", b"bytes_received", "chip", b"chip", "devices", b"devices", "links", b"links", "process_id", b"process_id", "programs", b"programs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

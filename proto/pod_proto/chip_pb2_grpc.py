@@ -47,7 +47,8 @@ class ChipServicer:
     """
 
     def Control(self, request_iterator, context):
-        """Missing associated documentation comment in .proto file."""
+        """Each call is for one network, and all that it has made goes when it ends.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

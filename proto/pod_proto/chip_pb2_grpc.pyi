@@ -34,6 +34,7 @@ class ChipStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ChipAsyncStub: ...
     Control: _grpc.StreamStreamMultiCallable[_chip_pb2.Command, _chip_pb2.Reply]
+    """Each call is for one network, and all that it has made goes when it ends."""
 
 @_typing.type_check_only
 class ChipAsyncStub(ChipStub):
@@ -41,6 +42,7 @@ class ChipAsyncStub(ChipStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Control: _aio.StreamStreamMultiCallable[_chip_pb2.Command, _chip_pb2.Reply]  # type: ignore[assignment]
+    """Each call is for one network, and all that it has made goes when it ends."""
 
 class ChipServicer(metaclass=_abc_1.ABCMeta):
     """Links are the method /podsim.Link/Carry, a stream of raw frames: see chip_worker.network.links."""
@@ -50,6 +52,7 @@ class ChipServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_chip_pb2.Command],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_chip_pb2.Reply], _abc.AsyncIterator[_chip_pb2.Reply]]: ...
+    ) -> _typing.Union[_abc.Iterator[_chip_pb2.Reply], _abc.AsyncIterator[_chip_pb2.Reply]]:
+        """Each call is for one network, and all that it has made goes when it ends."""
 
 def add_ChipServicer_to_server(servicer: ChipServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

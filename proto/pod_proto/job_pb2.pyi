@@ -84,6 +84,7 @@ class JobSpec(_message.Message):
     STRATEGY_FIELD_NUMBER: _builtins.int
     MESH_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     steps: _builtins.int
     """The number of the last."""
@@ -94,6 +95,8 @@ class JobSpec(_message.Message):
     checkpoint_every: _builtins.int
     strategy: _builtins.str
     """"auto", "dp", "fsdp", "tp", or "mesh" for the one below."""
+    slice: _builtins.str
+    """The name of a part of the pod, or none for all of it."""
     @_builtins.property
     def state(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobArray]: ...
     @_builtins.property
@@ -121,10 +124,11 @@ class JobSpec(_message.Message):
         strategy: _builtins.str = ...,
         mesh: _abc.Iterable[_compiler_pb2.MeshAxis] | None = ...,
         rules: _abc.Mapping[_builtins.int, _compiler_pb2.Split] | None = ...,
+        slice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "checkpoint_every", b"checkpoint_every", "data", b"data", "mesh", b"mesh", "metrics", b"metrics", "name", b"name", "rules", b"rules", "seed", b"seed", "state", b"state", "steps", b"steps", "steps_done", b"steps_done", "strategy", b"strategy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "checkpoint_every", b"checkpoint_every", "data", b"data", "mesh", b"mesh", "metrics", b"metrics", "name", b"name", "rules", b"rules", "seed", b"seed", "slice", b"slice", "state", b"state", "steps", b"steps", "steps_done", b"steps_done", "strategy", b"strategy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -228,6 +232,7 @@ class JobStatus(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     CANCELLING_FIELD_NUMBER: _builtins.int
     WAITS_FIELD_NUMBER: _builtins.int
+    CHIPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     kind: _builtins.str
@@ -252,6 +257,10 @@ class JobStatus(_message.Message):
     def checkpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Paths, oldest first. They are not stored."""
 
+    @_builtins.property
+    def chips(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that it has or last had, by their numbers in the pod."""
+
     def __init__(
         self,
         *,
@@ -271,14 +280,49 @@ class JobStatus(_message.Message):
         checkpoints: _abc.Iterable[_builtins.str] | None = ...,
         cancelling: _builtins.bool = ...,
         waits: _builtins.bool = ...,
+        chips: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelling", b"cancelling", "checkpoints", b"checkpoints", "ended_at", b"ended_at", "error", b"error", "id", b"id", "kind", b"kind", "name", b"name", "notes", b"notes", "restarts", b"restarts", "slice", b"slice", "started_at", b"started_at", "state", b"state", "step", b"step", "steps", b"steps", "submitted_at", b"submitted_at", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelling", b"cancelling", "checkpoints", b"checkpoints", "chips", b"chips", "ended_at", b"ended_at", "error", b"error", "id", b"id", "kind", b"kind", "name", b"name", "notes", b"notes", "restarts", b"restarts", "slice", b"slice", "started_at", b"started_at", "state", b"state", "step", b"step", "steps", b"steps", "submitted_at", b"submitted_at", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JobStatus: _TypeAlias = JobStatus  # noqa: Y015
+
+@_typing.final
+class JobTimes(_message.Message):
+    """Modelled time, over all of a job's pods."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    LOST_STEPS_FIELD_NUMBER: _builtins.int
+    LOST_SECONDS_FIELD_NUMBER: _builtins.int
+    REWIRING_SECONDS_FIELD_NUMBER: _builtins.int
+    RESTORING_SECONDS_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    """Of each step once."""
+    lost_steps: _builtins.int
+    lost_seconds: _builtins.float
+    rewiring_seconds: _builtins.float
+    restoring_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        seconds: _builtins.float = ...,
+        lost_steps: _builtins.int = ...,
+        lost_seconds: _builtins.float = ...,
+        rewiring_seconds: _builtins.float = ...,
+        restoring_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lost_seconds", b"lost_seconds", "lost_steps", b"lost_steps", "restoring_seconds", b"restoring_seconds", "rewiring_seconds", b"rewiring_seconds", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobTimes: _TypeAlias = JobTimes  # noqa: Y015
 
 @_typing.final
 class JobRecord(_message.Message):
@@ -291,6 +335,7 @@ class JobRecord(_message.Message):
     FRUITLESS_RESTARTS_FIELD_NUMBER: _builtins.int
     INPUTS_CHECKSUM_FIELD_NUMBER: _builtins.int
     CHIP_FIELD_NUMBER: _builtins.int
+    TIMES_FIELD_NUMBER: _builtins.int
     report: _builtins.str
     """JSON."""
     fruitless_restarts: _builtins.int
@@ -305,6 +350,8 @@ class JobRecord(_message.Message):
     def sharding(self) -> Global___JobSharding: ...
     @_builtins.property
     def chip(self) -> Global___JobChip: ...
+    @_builtins.property
+    def times(self) -> Global___JobTimes: ...
     def __init__(
         self,
         *,
@@ -315,10 +362,11 @@ class JobRecord(_message.Message):
         fruitless_restarts: _builtins.int = ...,
         inputs_checksum: _builtins.int = ...,
         chip: Global___JobChip | None = ...,
+        times: Global___JobTimes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chip", b"chip", "sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chip", b"chip", "sharding", b"sharding", "spec", b"spec", "status", b"status", "times", b"times"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chip", b"chip", "fruitless_restarts", b"fruitless_restarts", "inputs_checksum", b"inputs_checksum", "report", b"report", "sharding", b"sharding", "spec", b"spec", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chip", b"chip", "fruitless_restarts", b"fruitless_restarts", "inputs_checksum", b"inputs_checksum", "report", b"report", "sharding", b"sharding", "spec", b"spec", "status", b"status", "times", b"times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

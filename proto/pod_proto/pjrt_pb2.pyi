@@ -290,15 +290,19 @@ class Request(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         FAILURE_FIELD_NUMBER: _builtins.int
+        IS_WITHDRAWN_FIELD_NUMBER: _builtins.int
         failure: _builtins.str
+        is_withdrawn: _builtins.bool
+        """The script goes on after all."""
         def __init__(
             self,
             *,
             failure: _builtins.str = ...,
+            is_withdrawn: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "is_withdrawn", b"is_withdrawn"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

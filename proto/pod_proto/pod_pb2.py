@@ -28,7 +28,7 @@ from pod_proto import job_pb2 as pod__proto_dot_job__pb2
 from pod_proto import program_pb2 as pod__proto_dot_program__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/pod.proto\x12\x06podsim\x1a\x14pod_proto/chip.proto\x1a\x18pod_proto/compiler.proto\x1a\x13pod_proto/job.proto\x1a\x17pod_proto/program.proto\"\x07\n\x05\x45mpty\"K\n\x0bPlanRequest\x12\x1d\n\x04spec\x18\x01 \x01(\x0b\x32\x0f.podsim.JobSpec\x12\x0e\n\x06module\x18\x02 \x01(\x0c\x12\r\n\x05slice\x18\x03 \x01(\t\"\x15\n\x07JobName\x12\n\n\x02id\x18\x01 \x01(\t\"*\n\x07JobList\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.podsim.JobStatus\"I\n\nSubmission\x12\x1d\n\x04spec\x18\x01 \x01(\x0b\x32\x0f.podsim.JobSpec\x12\x0e\n\x06module\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"0\n\x0bScriptEvent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x65xit_status\x18\x02 \x01(\x05\"\'\n\x05Watch\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nafter_step\x18\x02 \x01(\x03\"{\n\x07Updates\x12\r\n\x05names\x18\x01 \x03(\t\x12\'\n\x07updates\x18\x02 \x03(\x0b\x32\x16.podsim.Updates.Update\x1a\x38\n\x06Update\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0f\n\x07metrics\x18\x03 \x03(\x01\"*\n\x05Ports\x12\x0f\n\x07metrics\x18\x01 \x01(\x05\x12\x10\n\x08tpu_info\x18\x02 \x01(\x05\"\x15\n\x05Piece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xcc\x01\n\x05\x46\x61ult\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.podsim.Fault.Kind\x12\r\n\x05\x63hips\x18\x02 \x03(\x03\x12\x0e\n\x06\x66\x61\x63tor\x18\x03 \x01(\x01\x12\x14\n\x07\x61t_step\x18\x04 \x01(\x03H\x00\x88\x01\x01\"`\n\x04Kind\x12\x0f\n\x0bUNSPECIFIED\x10\x00\x12\r\n\tKILL_CHIP\x10\x01\x12\x0f\n\x0b\x46REEZE_CHIP\x10\x02\x12\x0c\n\x08\x43UT_LINK\x10\x03\x12\r\n\tSLOW_LINK\x10\x04\x12\n\n\x06REPAIR\x10\x05\x42\n\n\x08_at_step\"\x1c\n\rReportRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"%\n\x06Report\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\r\n\x05trace\x18\x02 \x01(\x0c\"\x0f\n\rStatusRequest\"\xc1\x01\n\tPodStatus\x12!\n\x05\x63hips\x18\x01 \x03(\x0b\x32\x12.podsim.ChipStatus\x12\x17\n\x0fsessions_opened\x18\x02 \x01(\x03\x12\r\n\x05slice\x18\x03 \x01(\t\x12\x14\n\x0creplacements\x18\x04 \x03(\x05\x12\x14\n\x0cstate_folder\x18\x05 \x01(\t\x12%\n\x0ewaiting_faults\x18\x06 \x03(\x0b\x32\r.podsim.Fault\x12\x16\n\x0e\x63hip_addresses\x18\x07 \x03(\t\"\x1f\n\rMemoryRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\x05\"\x82\x01\n\x0c\x44\x65viceMemory\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x12\n\npeak_bytes\x18\x02 \x01(\x03\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llocations\x18\x04 \x01(\x03\x12 \n\x18largest_allocation_bytes\x18\x05 \x01(\x03\x32\xb0\x07\n\x03Pod\x12\x35\n\tGetStatus\x12\x15.podsim.StatusRequest\x1a\x11.podsim.PodStatus\x12\x38\n\tGetMemory\x12\x15.podsim.MemoryRequest\x1a\x14.podsim.DeviceMemory\x12\x32\n\tGetReport\x12\x15.podsim.ReportRequest\x1a\x0e.podsim.Report\x12\x32\n\x08GetTrace\x12\x15.podsim.ReportRequest\x1a\r.podsim.Piece0\x01\x12\x32\n\x08\x45stimate\x12\x16.podsim.CompileRequest\x1a\x0e.podsim.Report\x12+\n\x04Plan\x12\x13.podsim.PlanRequest\x1a\x0e.podsim.Report\x12\x38\n\x0eServeCallbacks\x12\x10.podsim.Callback\x1a\x10.podsim.Callback(\x01\x30\x01\x12\x31\n\x06Submit\x12\x12.podsim.Submission\x1a\x11.podsim.JobStatus(\x01\x12\x37\n\tRunScript\x12\x13.podsim.ScriptEvent\x1a\x11.podsim.JobStatus(\x01\x30\x01\x12*\n\x08ListJobs\x12\r.podsim.Empty\x1a\x0f.podsim.JobList\x12,\n\x06GetJob\x12\x0f.podsim.JobName\x1a\x11.podsim.JobStatus\x12,\n\x08WatchJob\x12\r.podsim.Watch\x1a\x0f.podsim.Updates0\x01\x12/\n\tCancelJob\x12\x0f.podsim.JobName\x1a\x11.podsim.JobStatus\x12+\n\tDeleteJob\x12\x0f.podsim.JobName\x1a\r.podsim.Empty\x12\x32\n\x0eReadCheckpoint\x12\x0f.podsim.JobName\x1a\r.podsim.Piece0\x01\x12,\n\x0bGetSnapshot\x12\r.podsim.Empty\x1a\x0e.podsim.Report\x12+\n\x0bInjectFault\x12\r.podsim.Fault\x1a\r.podsim.Empty\x12(\n\x08GetPorts\x12\r.podsim.Empty\x1a\r.podsim.Ports\x12*\n\x08ShutDown\x12\r.podsim.Empty\x1a\x0f.podsim.JobListb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/pod.proto\x12\x06podsim\x1a\x14pod_proto/chip.proto\x1a\x18pod_proto/compiler.proto\x1a\x13pod_proto/job.proto\x1a\x17pod_proto/program.proto\"\x07\n\x05\x45mpty\"K\n\x0bPlanRequest\x12\x1d\n\x04spec\x18\x01 \x01(\x0b\x32\x0f.podsim.JobSpec\x12\x0e\n\x06module\x18\x02 \x01(\x0c\x12\r\n\x05slice\x18\x03 \x01(\t\"\x15\n\x07JobName\x12\n\n\x02id\x18\x01 \x01(\t\"*\n\x07JobList\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.podsim.JobStatus\"I\n\nSubmission\x12\x1d\n\x04spec\x18\x01 \x01(\x0b\x32\x0f.podsim.JobSpec\x12\x0e\n\x06module\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"?\n\x0bScriptEvent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x65xit_status\x18\x02 \x01(\x05\x12\r\n\x05slice\x18\x03 \x01(\t\"\'\n\x05Watch\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nafter_step\x18\x02 \x01(\x03\"{\n\x07Updates\x12\r\n\x05names\x18\x01 \x03(\t\x12\'\n\x07updates\x18\x02 \x03(\x0b\x32\x16.podsim.Updates.Update\x1a\x38\n\x06Update\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0f\n\x07metrics\x18\x03 \x03(\x01\"*\n\x05Ports\x12\x0f\n\x07metrics\x18\x01 \x01(\x05\x12\x10\n\x08tpu_info\x18\x02 \x01(\x05\"\x15\n\x05Piece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xe9\x01\n\x05\x46\x61ult\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.podsim.Fault.Kind\x12\r\n\x05\x63hips\x18\x02 \x03(\x03\x12\x0e\n\x06\x66\x61\x63tor\x18\x03 \x01(\x01\x12\x14\n\x07\x61t_step\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04\x63ube\x18\x05 \x01(\x03\"o\n\x04Kind\x12\x0f\n\x0bUNSPECIFIED\x10\x00\x12\r\n\tKILL_CHIP\x10\x01\x12\x0f\n\x0b\x46REEZE_CHIP\x10\x02\x12\x0c\n\x08\x43UT_LINK\x10\x03\x12\r\n\tSLOW_LINK\x10\x04\x12\n\n\x06REPAIR\x10\x05\x12\r\n\tKILL_CUBE\x10\x06\x42\n\n\x08_at_step\"\x1c\n\rReportRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"%\n\x06Report\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\r\n\x05trace\x18\x02 \x01(\x0c\"\x0f\n\rStatusRequest\"\xc1\x01\n\tPodStatus\x12!\n\x05\x63hips\x18\x01 \x03(\x0b\x32\x12.podsim.ChipStatus\x12\x17\n\x0fsessions_opened\x18\x02 \x01(\x03\x12\r\n\x05slice\x18\x03 \x01(\t\x12\x14\n\x0creplacements\x18\x04 \x03(\x05\x12\x14\n\x0cstate_folder\x18\x05 \x01(\t\x12%\n\x0ewaiting_faults\x18\x06 \x03(\x0b\x32\r.podsim.Fault\x12\x16\n\x0e\x63hip_addresses\x18\x07 \x03(\t\",\n\rMemoryRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\x05\x12\x0b\n\x03job\x18\x02 \x01(\t\"\x82\x01\n\x0c\x44\x65viceMemory\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x12\n\npeak_bytes\x18\x02 \x01(\x03\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0b\x61llocations\x18\x04 \x01(\x03\x12 \n\x18largest_allocation_bytes\x18\x05 \x01(\x03\x32\xb0\x07\n\x03Pod\x12\x35\n\tGetStatus\x12\x15.podsim.StatusRequest\x1a\x11.podsim.PodStatus\x12\x38\n\tGetMemory\x12\x15.podsim.MemoryRequest\x1a\x14.podsim.DeviceMemory\x12\x32\n\tGetReport\x12\x15.podsim.ReportRequest\x1a\x0e.podsim.Report\x12\x32\n\x08GetTrace\x12\x15.podsim.ReportRequest\x1a\r.podsim.Piece0\x01\x12\x32\n\x08\x45stimate\x12\x16.podsim.CompileRequest\x1a\x0e.podsim.Report\x12+\n\x04Plan\x12\x13.podsim.PlanRequest\x1a\x0e.podsim.Report\x12\x38\n\x0eServeCallbacks\x12\x10.podsim.Callback\x1a\x10.podsim.Callback(\x01\x30\x01\x12\x31\n\x06Submit\x12\x12.podsim.Submission\x1a\x11.podsim.JobStatus(\x01\x12\x37\n\tRunScript\x12\x13.podsim.ScriptEvent\x1a\x11.podsim.JobStatus(\x01\x30\x01\x12*\n\x08ListJobs\x12\r.podsim.Empty\x1a\x0f.podsim.JobList\x12,\n\x06GetJob\x12\x0f.podsim.JobName\x1a\x11.podsim.JobStatus\x12,\n\x08WatchJob\x12\r.podsim.Watch\x1a\x0f.podsim.Updates0\x01\x12/\n\tCancelJob\x12\x0f.podsim.JobName\x1a\x11.podsim.JobStatus\x12+\n\tDeleteJob\x12\x0f.podsim.JobName\x1a\r.podsim.Empty\x12\x32\n\x0eReadCheckpoint\x12\x0f.podsim.JobName\x1a\r.podsim.Piece0\x01\x12,\n\x0bGetSnapshot\x12\r.podsim.Empty\x1a\x0e.podsim.Report\x12+\n\x0bInjectFault\x12\r.podsim.Fault\x1a\r.podsim.Empty\x12(\n\x08GetPorts\x12\r.podsim.Empty\x1a\r.podsim.Ports\x12*\n\x08ShutDown\x12\r.podsim.Empty\x1a\x0f.podsim.JobListb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,33 +46,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMISSION']._serialized_start=278
   _globals['_SUBMISSION']._serialized_end=351
   _globals['_SCRIPTEVENT']._serialized_start=353
-  _globals['_SCRIPTEVENT']._serialized_end=401
-  _globals['_WATCH']._serialized_start=403
-  _globals['_WATCH']._serialized_end=442
-  _globals['_UPDATES']._serialized_start=444
-  _globals['_UPDATES']._serialized_end=567
-  _globals['_UPDATES_UPDATE']._serialized_start=511
-  _globals['_UPDATES_UPDATE']._serialized_end=567
-  _globals['_PORTS']._serialized_start=569
-  _globals['_PORTS']._serialized_end=611
-  _globals['_PIECE']._serialized_start=613
-  _globals['_PIECE']._serialized_end=634
-  _globals['_FAULT']._serialized_start=637
-  _globals['_FAULT']._serialized_end=841
-  _globals['_FAULT_KIND']._serialized_start=733
-  _globals['_FAULT_KIND']._serialized_end=829
-  _globals['_REPORTREQUEST']._serialized_start=843
-  _globals['_REPORTREQUEST']._serialized_end=871
-  _globals['_REPORT']._serialized_start=873
-  _globals['_REPORT']._serialized_end=910
-  _globals['_STATUSREQUEST']._serialized_start=912
-  _globals['_STATUSREQUEST']._serialized_end=927
-  _globals['_PODSTATUS']._serialized_start=930
-  _globals['_PODSTATUS']._serialized_end=1123
-  _globals['_MEMORYREQUEST']._serialized_start=1125
-  _globals['_MEMORYREQUEST']._serialized_end=1156
-  _globals['_DEVICEMEMORY']._serialized_start=1159
-  _globals['_DEVICEMEMORY']._serialized_end=1289
-  _globals['_POD']._serialized_start=1292
-  _globals['_POD']._serialized_end=2236
+  _globals['_SCRIPTEVENT']._serialized_end=416
+  _globals['_WATCH']._serialized_start=418
+  _globals['_WATCH']._serialized_end=457
+  _globals['_UPDATES']._serialized_start=459
+  _globals['_UPDATES']._serialized_end=582
+  _globals['_UPDATES_UPDATE']._serialized_start=526
+  _globals['_UPDATES_UPDATE']._serialized_end=582
+  _globals['_PORTS']._serialized_start=584
+  _globals['_PORTS']._serialized_end=626
+  _globals['_PIECE']._serialized_start=628
+  _globals['_PIECE']._serialized_end=649
+  _globals['_FAULT']._serialized_start=652
+  _globals['_FAULT']._serialized_end=885
+  _globals['_FAULT_KIND']._serialized_start=762
+  _globals['_FAULT_KIND']._serialized_end=873
+  _globals['_REPORTREQUEST']._serialized_start=887
+  _globals['_REPORTREQUEST']._serialized_end=915
+  _globals['_REPORT']._serialized_start=917
+  _globals['_REPORT']._serialized_end=954
+  _globals['_STATUSREQUEST']._serialized_start=956
+  _globals['_STATUSREQUEST']._serialized_end=971
+  _globals['_PODSTATUS']._serialized_start=974
+  _globals['_PODSTATUS']._serialized_end=1167
+  _globals['_MEMORYREQUEST']._serialized_start=1169
+  _globals['_MEMORYREQUEST']._serialized_end=1213
+  _globals['_DEVICEMEMORY']._serialized_start=1216
+  _globals['_DEVICEMEMORY']._serialized_end=1346
+  _globals['_POD']._serialized_start=1349
+  _globals['_POD']._serialized_end=2293
 # @@protoc_insertion_point(module_scope)

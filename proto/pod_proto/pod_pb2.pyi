@@ -133,23 +133,27 @@ Global___Submission: _TypeAlias = Submission  # noqa: Y015
 
 @_typing.final
 class ScriptEvent(_message.Message):
-    """The first message has the name, and the second the exit status."""
+    """The first message has the name and the slice, and the second the exit status."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
     EXIT_STATUS_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     exit_status: _builtins.int
+    slice: _builtins.str
+    """As in JobSpec."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         exit_status: _builtins.int = ...,
+        slice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_status", b"exit_status", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_status", b"exit_status", "name", b"name", "slice", b"slice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -283,6 +287,7 @@ class Fault(_message.Message):
         CUT_LINK: Fault._Kind.ValueType  # 3
         SLOW_LINK: Fault._Kind.ValueType  # 4
         REPAIR: Fault._Kind.ValueType  # 5
+        KILL_CUBE: Fault._Kind.ValueType  # 6
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     UNSPECIFIED: Fault.Kind.ValueType  # 0
@@ -291,14 +296,17 @@ class Fault(_message.Message):
     CUT_LINK: Fault.Kind.ValueType  # 3
     SLOW_LINK: Fault.Kind.ValueType  # 4
     REPAIR: Fault.Kind.ValueType  # 5
+    KILL_CUBE: Fault.Kind.ValueType  # 6
 
     KIND_FIELD_NUMBER: _builtins.int
     CHIPS_FIELD_NUMBER: _builtins.int
     FACTOR_FIELD_NUMBER: _builtins.int
     AT_STEP_FIELD_NUMBER: _builtins.int
+    CUBE_FIELD_NUMBER: _builtins.int
     kind: Global___Fault.Kind.ValueType
     factor: _builtins.float
     at_step: _builtins.int
+    cube: _builtins.int
     @_builtins.property
     def chips(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -308,10 +316,11 @@ class Fault(_message.Message):
         chips: _abc.Iterable[_builtins.int] | None = ...,
         factor: _builtins.float = ...,
         at_step: _builtins.int | None = ...,
+        cube: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "chips", b"chips", "factor", b"factor", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at_step", b"_at_step", "at_step", b"at_step", "chips", b"chips", "cube", b"cube", "factor", b"factor", "kind", b"kind"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at_step: _TypeAlias = _typing.Literal["at_step"]  # noqa: Y015
     _WhichOneofArgType__at_step: _TypeAlias = _typing.Literal["_at_step", b"_at_step"]  # noqa: Y015
@@ -428,15 +437,19 @@ class MemoryRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICE_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
     device: _builtins.int
+    job: _builtins.str
+    """If the device's number is that in this job's slice."""
     def __init__(
         self,
         *,
         device: _builtins.int = ...,
+        job: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "job", b"job"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

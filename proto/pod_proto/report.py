@@ -21,6 +21,7 @@ class SliceDescription:
     devices: int
     topology: list[int]
     wraparound: list[bool]
+    twisted: bool
     num_slices: int
     device_kind: str
     hbm_bytes_per_device: int
@@ -124,11 +125,22 @@ class Sharding:
 
 
 @dataclasses.dataclass(frozen=True)
+class Goodput:
+    share: float  # Of all of these seconds, the useful ones.
+    useful_seconds: float
+    lost_steps: int
+    lost_seconds: float
+    rewiring_seconds: float
+    restoring_seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
     slice: SliceDescription
     programs: list[Program]
     findings: list[Finding]
-    sharding: Sharding | None = None  # Of a training job.
+    sharding: Sharding | None = None  # These two are of a training job.
+    goodput: Goodput | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -150,6 +162,6 @@ def from_json(text: str) -> Report:
 def _fields(record: Any) -> dict[str, Any]:
     """Several times as fast as `asdict`, which copies every value."""
     fields: dict[str, Any] = vars(record)
-    if isinstance(record, Report) and record.sharding is None:
-        return {name: value for name, value in fields.items() if name != "sharding"}
+    if isinstance(record, Report):
+        return {name: value for name, value in fields.items() if value is not None}
     return fields

@@ -18,6 +18,9 @@ IEEE_ADVICE = f"To run it on podsim all the same, start the pod with {ARITHMETIC
 # The longest that a job's checkpoint may take when the job is cancelled or its pod is ended.
 SAVE_SECONDS = 600
 
+# In a pod's folder, if its controller speaks TLS.
+CERTIFICATE_FILE = "certificate.pem"
+
 _FILE = "settings.json"
 _DETACHED = "detached"
 _READY = "ready"
@@ -33,12 +36,14 @@ class Settings:
     estimating: bool = False  # Then the controller has no chips.
     for_script: bool = False  # `podsim run` started it, and ends it with the script.
     max_steps: int | None = None
+    spare_cubes: int = 0
     ray_address: str | None = None
     transport: str = "auto"  # One of TRANSPORTS.
     arithmetic: str = dataclasses.field(default_factory=_chosen_arithmetic)  # One of ARITHMETICS.
     state_folder: str | None = None  # An absolute path.
     numbers_state_folders: bool = False  # If FOLDER is in use, it takes FOLDER.2, and so on.
     host: str = channels.LOOPBACK
+    uses_tls: bool = True  # Beyond loopback.
     port: int = 0
     # None is the usual port if that is free. Otherwise, and for 0, it is any.
     metrics_port: int | None = 0

@@ -25,6 +25,9 @@ PODS = [
     ("v5e:5x1", 1),
     ("v4:2x2x3", 1),
     ("v4:3x2x4+wrap", 1),
+    ("v4:2x2x4_twisted", 1),
+    pytest.param(("v4:2x4x4_twisted", 1), marks=pytest.mark.slow),
+    pytest.param(("tpu7x:1x2x2_twisted", 2), marks=pytest.mark.slow),
     ("v3:2x2", 1),
     ("v5e:2x2", 3),
 ]
@@ -201,7 +204,7 @@ def test_a_plan_does_not_grow_with_the_number_of_chips():
     def size(name):
         slice_ = parse_slice(name)
         plan = plan_collective("all_reduce", slice_, np.arange(slice_.devices)[None], 1 << 30)
-        return sum(map(len, plan.streams))
+        return sum(len(stream.phases) for stream in plan)
 
     assert size("v5p-128") == size("v5p-17920")
 
@@ -209,7 +212,7 @@ def test_a_plan_does_not_grow_with_the_number_of_chips():
 def test_only_groups_that_go_all_round_are_rings():
     def axes(name, groups):
         plan = plan_collective("all_gather", parse_slice(name), np.array(groups), 1)
-        return [(axis.length, axis.is_ring, axis.physical) for axis in plan.axes]
+        return [(axis.length, axis.is_ring, axis.physical) for axis in plan[0].axes]
 
     assert axes("v5e:8x1+wrap", [[0, 2, 4, 6], [1, 3, 5, 7]]) == [(4, True, 1)]
     assert axes("v5e:8x1+wrap", [[0, 1, 2, 3], [7, 6, 5, 4]]) == [(4, False, 1)]

@@ -59,7 +59,7 @@ def test_xpks_spelling_names_the_same_slice(name):
         ("ironwood-64", "tpu7x-32, tpu7x-64, tpu7x-128"),
         ("v7x-4x4x4", "tpu7x:4x4x4"),
         ("v6-8", "v6e-4, v6e-8, v6e-16"),
-        ("v6e-4x4x4_twisted", "v6e-32, v6e-64, v6e-128"),
+        ("v6e-4x4x4_twist", "v6e-32, v6e-64, v6e-128"),
         ("v5-8", "v5e-8, v5p-8"),
         ("v5-lite-16", "v5e-8, v5e-16, v5e-32"),
         ("v5p_4x4x8", "v5p:4x4x8"),
@@ -181,7 +181,8 @@ def test_a_bad_chip_file_is_explained(tmp_path, text, complaint):
 
 def test_every_built_in_figure_is_one_that_a_file_may_set(tmp_path):
     for chip in generations().values():
-        lines = (f"{name} = {getattr(chip, name)}" for name in chips._ADJUSTABLE)
+        names = [name for name in chips._ADJUSTABLE if name != "cube_side" or chip.cube_side]
+        lines = (f"{name} = {getattr(chip, name)}" for name in names)
         (tmp_path / "chip.toml").write_text("\n".join(lines))
         assert chips.override(chip, tmp_path / "chip.toml") == chip
 

@@ -12,10 +12,11 @@ import pytest
 from chip_worker.errors import PodError
 from chip_worker.hardware import parse_slice
 from chip_worker.network import streams
-from chip_worker.network.links import Router
+from chip_worker.network.links import Router, handler
 from chip_worker.network.mailbox import Label
 from helpers import eventually
 from pod_proto import channels
+from pod_proto.security import Secrets
 
 
 class Cable:
@@ -63,12 +64,16 @@ class Cable:
 
 @contextlib.contextmanager
 def two_chips(shared_host=None):
-    routers = [Router(parse_slice("v5e:2x1"), chip, "token", shared_host) for chip in (0, 1)]
+    routers = [
+        Router(parse_slice("v5e:2x1"), chip, Secrets("token"), shared_host) for chip in (0, 1)
+    ]
     cables = []
     with contextlib.ExitStack() as stack:
         for chip, router in enumerate(routers):
             threads = futures.ThreadPoolExecutor(4)
-            server = grpc.server(threads, [router.handler()], options=channels.OPTIONS)
+            server = grpc.server(
+                threads, [handler("token", {"": router})], options=channels.OPTIONS
+            )
             cables.append(Cable(server.add_insecure_port(f"{channels.LOOPBACK}:0")))
             server.start()
             routers[1 - chip].connect({chip: cables[chip].address})

@@ -57,6 +57,7 @@ def test_plan_ranks_what_fits_and_estimate_agrees(tmp_path):
     assert (
         best["dollars"] == min(x["dollars"] for x in rows) == pytest.approx(best["days"] * 24 * 8)
     )
+    assert best["days"] < best["days_with_failures"] == best["days"] / best["goodput"]
     assert best["days"] * 86400 * best["tokens_per_second"] == pytest.approx(1e9)
     mesh = ",".join(f"{name}={size}" for name, size in best["mesh"].items())
     chosen = "--mesh", mesh, "--remat", best["remat"], "--save", ",".join(best["save"])

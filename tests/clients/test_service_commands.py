@@ -71,7 +71,7 @@ def test_jobs_faults_and_status(service):
         (["fault", "cut-link", 0, 3, "--address", "POD"], "No link joins"),
         (["down", "--address", "127.0.0.1:1"], "no pod at 127.0.0.1:1"),
         (["status", "--address", "nowhere"], "HOST:PORT"),
-        (["run", "--address", "POD", "--slice", "v5e-8", __file__], "only --address"),
+        (["run", "--address", "POD", "--num-slices", "2", __file__], "only a --slice of it"),
         (["up", "--slice", "v5e-1", "--port", "PORT"], "Cannot listen on"),
         (["up", "--slice", "v5e-1", "--metrics-port", "PORT"], "Cannot listen on"),
         (["run", "--address", "POD", "--trace", __file__, __file__], "not a folder"),

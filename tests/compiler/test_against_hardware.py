@@ -53,10 +53,3 @@ def test_a_prediction_is_near_its_measurement(workloads, table, wanted, error):
     assert rows
     predicted = [microseconds(workloads.workload(row)) for row in rows]
     assert predicted == pytest.approx([workloads.measured(row) for row in rows], rel=error)
-
-
-def test_a_twisted_torus_is_not_taken_for_a_plain_one(workloads):
-    rows = workloads.read_rows(ROOT / "benchmarks/reference/collectives.csv")
-    (twisted,) = (row for row in rows if "twisted" in row["topology"])
-    with pytest.raises(workloads.NotModelledError, match="twisted"):
-        workloads.workload(twisted)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import psutil
@@ -32,7 +34,7 @@ def node(name, chips=None):
 
 def test_chips_go_to_few_nodes_that_declare_them_or_else_to_all():
     def shares(*nodes):
-        return {x.id: count for x, count in cluster.share_out(parse_slice("v5e-8"), nodes).items()}
+        return {x.id: count for x, count in cluster.share_out("v5e-8", 8, nodes).items()}
 
     assert shares(node("a"), node("b"), node("c")) == {"a": 3, "b": 3, "c": 2}
     assert shares(node("a"), node("b", 4), node("c", 6), node("d", 2)) == {"c": 6, "b": 2}
@@ -71,6 +73,19 @@ class Hosts:
         assert (status == 0) == check, text
         return text
 
+    def start(self, host, *command, **environment):
+        inside = ["ip", "netns", "exec", self.names[host], *map(str, command)]
+        environment = self.environment | environment
+        return subprocess.Popen(inside, env=environment, stdin=PIPE, stdout=PIPE, text=True)
+
+    def give_ray_tls(self):
+        key, file = self.folder / "ray.key", self.folder / "ray.crt"
+        names = f"subjectAltName=DNS:localhost,IP:127.0.0.1,IP:{HEAD},IP:{WORKER}"
+        request = "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=ray"
+        self.run(HEAD, *request, "-addext", names, "-keyout", key, "-out", file)
+        self.environment |= {"RAY_USE_TLS": "1", "RAY_TLS_SERVER_KEY": str(key)}
+        self.environment |= dict.fromkeys(("RAY_TLS_SERVER_CERT", "RAY_TLS_CA_CERT"), str(file))
+
     def wire(self):
         for name in self.names.values():
             subprocess.run(["ip", "netns", "add", name], check=True)
@@ -100,11 +115,14 @@ class Hosts:
                 count += "ChipServer" in " ".join(psutil.Process(process).cmdline())
         return count
 
+    def switch_off(self, host):
+        for process in self.processes(host):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+
     def dismantle(self):
         for host, name in self.names.items():
-            for process in self.processes(host):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process, signal.SIGKILL)
+            self.switch_off(host)
             subprocess.run(["ip", "netns", "delete", name])
 
 
@@ -125,20 +143,32 @@ UP = *PODSIM, "up", "--ephemeral", "--ray-address", f"{HEAD}:6379"
 CLIENT = """
 import json, sys, jax, podsim, training
 jax.config.update("jax_default_matmul_precision", "highest")
-pod = podsim.connect(sys.argv[1])
+pod, task = podsim.connect(sys.argv[1]), training.mlp()
 pod.faults.freeze_chip(3, at_step=6)
-job = training.mlp().submit(pod, steps=8, checkpoint_every=4, strategy="dp")
+job = task.submit(pod, steps=8, checkpoint_every=4)
 print(json.dumps([training.losses(job), job.status().restarts]))
+
+job = task.submit(pod, steps=10**6, checkpoint_every=4)
+next(update for update in job.watch() if update.step == 6)
+print("running")
+input()
+reached = job.status().step + 3
+next(update for update in job.watch() if update.step == reached)
+job.cancel()
+last = job.status().step + 1
+resumed, calm = (task.submit(pod, steps=last, resume_from=x).result() for x in (job, None))
+print(json.dumps([training.bits(resumed) == training.bits(calm), job.status().restarts]))
 """
 
 
 @pytest.mark.slow
-def test_a_job_trains_across_two_nodes(hosts, highest):
+def test_a_job_trains_across_two_nodes_and_outlives_one(hosts, highest):
     for host in (HEAD, WORKER):
         hosts.start_ray(host, '--resources={"chip": 2, "TPU": 0}')
     assert "has 4 `chip` resources free" in hosts.run(HEAD, *UP, "--slice", "v5e-8", check=False)
     address = f"{HEAD}:8470"
-    hosts.run(HEAD, *UP, "--slice", "v5e-4", "--host", HEAD, "--port", 8470)
+    said = hosts.run(HEAD, *UP, "--slice", "v5e-4", "--host", HEAD, "--port", 8470)
+    assert "this Ray cluster has no TLS" in said
     try:
         facts = json.loads(hosts.run(HEAD, *PODSIM, "status", "--json", "--address", address))
         placed = [chip["address"].partition(":")[0] for chip in facts["chips"]]
@@ -151,17 +181,89 @@ def test_a_job_trains_across_two_nodes(hosts, highest):
             return cable["stats64"]["tx"]["bytes"]
 
         before, task = bytes_from_worker(), training.mlp()
-        client = write_script(hosts.folder, CLIENT)
-        losses, restarts = json.loads(hosts.run(HEAD, sys.executable, client, address))
+        client = hosts.start(
+            HEAD, sys.executable, "-u", write_script(hosts.folder, CLIENT), address
+        )
+        losses, restarts = json.loads(client.stdout.readline())
         np.testing.assert_allclose(losses, task.on_cpu(8)[1], rtol=1e-4)
         assert restarts == 1
         # Half of the sum of the gradients is made on each side, and half is passed on.
         assert bytes_from_worker() - before > 8 * task.parameter_bytes
         assert hosts.chips(WORKER) == 2
+
+        assert client.stdout.readline() == "running\n"
+        hosts.run(WORKER, "ip", "link", "set", "cable", "down")  # So that it says no goodbye.
+        hosts.switch_off(WORKER)
+        assert json.loads(client.communicate("\n", 200)[0]) == [True, 1]
+        assert hosts.chips(HEAD) == 4
     finally:
         hosts.run(HEAD, *PODSIM, "down", "--address", address)
     eventually(lambda: hosts.chips(HEAD) + hosts.chips(WORKER) == 0)
     hosts.run(HEAD, RAY, "health-check", "--address", f"{HEAD}:6379")  # The cluster lives on.
+
+
+CAPTURE = """
+import socket, sys
+cable = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+cable.bind(("cable", 0))
+print("listening", flush=True)
+with open(sys.argv[1], "wb", buffering=0) as file:
+    while True:
+        file.write(cable.recv(1 << 17))
+"""
+
+# The array crosses the cable from the client, between two chips, and from a chip to the controller.
+SENDER = """
+import sys, jax, numpy as np, podsim
+podsim.connect(sys.argv[1]).attach()
+near, far = jax.devices()[0], jax.devices()[-1]
+secret = np.frombuffer(sys.argv[2].encode() * 512, np.uint8)
+assert (np.asarray(jax.device_put(jax.device_put(secret, near), far)) == secret).all()
+try:
+    huge = jax.jit(lambda x: jax.numpy.zeros((1 << 20, 1 << 20)) + x[0])
+    huge(jax.device_put(secret, far)).block_until_ready()
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_the_cable_shows_no_secret_and_only_the_right_client_gets_in(hosts):
+    address, tensor, chip = f"{HEAD}:8470", secrets.token_hex(8), hosts.folder / "chip.toml"
+    chip.write_text("hbm_gib = 100000")
+    hosts.give_ray_tls()
+    for host in (HEAD, WORKER):
+        hosts.start_ray(host, '--resources={"chip": 1, "TPU": 0}')
+
+    def refusal(**keys):
+        return hosts.run(WORKER, *PODSIM, "status", "--address", address, check=False, **keys)
+
+    for options in ([], ["--no-tls"]):  # The second shows that the capture would see them.
+        seen = hosts.folder / f"capture{len(options)}"
+        capture = hosts.start(WORKER, sys.executable, "-c", CAPTURE, seen)
+        assert capture.stdout.readline()
+        where = "--host", HEAD, "--port", 8470, "--chip", chip
+        said = hosts.run(HEAD, *UP, "--slice", "v5e:2x1", *where, *options)
+        try:
+            folder = Path(re.search(r"from (\S+)/token", said)[1])
+            keys = {
+                "PODSIM_TOKEN": (folder / "token").read_text().strip(),
+                "PODSIM_CERTIFICATE": "none" if options else str(folder / "certificate.pem"),
+            }
+            said += hosts.run(WORKER, sys.executable, "-c", SENDER, address, tensor, **keys)
+            assert f"The node {WORKER} has too little RAM" in said
+            assert "has no TLS" not in said
+            if not options:
+                assert "token" in refusal(**keys | {"PODSIM_TOKEN": "wrong"})
+                other = {"PODSIM_CERTIFICATE": str(hosts.folder / "ray.crt")}
+                assert "check PODSIM_CERTIFICATE" in refusal(**keys | other)
+        finally:
+            hosts.run(HEAD, *PODSIM, "down", "--address", address)
+            capture.kill()
+            capture.communicate()
+        shown = [x.encode() in seen.read_bytes() for x in (keys["PODSIM_TOKEN"], tensor)]
+        assert shown == [bool(options)] * 2
+        assert seen.stat().st_size > 4 * 512 * len(tensor)
 
 
 @pytest.mark.slow

@@ -1,12 +1,13 @@
 """JAX with one process on each host, and what is said when one of them goes wrong."""
 
 import re
+import subprocess
 import time
 
 import numpy as np
 import pytest
 
-from helpers import ROOT, line_of, podsim_command, write_script
+from helpers import PODSIM, ROOT, line_of, podsim_command, write_script
 
 EXAMPLE = ROOT / "examples" / "train_on_hosts.py"
 
@@ -123,6 +124,7 @@ LOSSES = {
     "sys.exit()": "has reached the end of its script",
     "jax.distributed.shutdown()": "has reached the end of its script",
     "os._exit(7)": "has exited",
+    "sys.exit(3)": "has failed with 'SystemExit: 3' at",
     "raise KeyError(me)": "has failed with 'KeyError: 1' at",
 }
 
@@ -143,7 +145,7 @@ def test_a_host_that_leaves_is_named_within_ten_seconds(tmp_path, ending):
                 print(time.monotonic() - started)
     """
     result = on_two_hosts(tmp_path, body)
-    assert result.returncode != 0
+    assert result.returncode == {"os._exit(7)": 7, "sys.exit(3)": 3}.get(ending, 1)
     assert float(result.stdout.split()[-1]) < 10
     waiting = f"Host 0 launched jit__reduce_sum at {line_of(tmp_path, '# waits')}"
     assert f"{waiting}, which needs host 1 too, and that {LOSSES[ending]}" in result.stderr
@@ -173,6 +175,50 @@ def test_a_host_that_waits_outside_the_pod_is_stopped_when_another_fails(tmp_pat
     started, result = time.monotonic(), on_two_hosts(tmp_path, body)
     assert (result.returncode, time.monotonic() - started < 60) == (1, True)
     assert f"stopping at {line_of(tmp_path, '# waits')}, because host 1 has failed" in result.stderr
+
+
+@pytest.mark.slow
+def test_hosts_that_wait_in_a_circle_are_named(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import jax, numpy as np
+        me = jax.process_index()
+        pair = [x for x in jax.devices() if (x.process_index - me) % 3 < 2]
+        rows = jax.NamedSharding(jax.sharding.Mesh(pair, "d"), jax.P("d"))
+        x = jax.make_array_from_callback((2,), rows, lambda index: np.ones(1))
+        x.sum().block_until_ready()  # waits
+        """,
+    )
+    result = podsim_command("estimate", "--slice", "v5e:3x1", "--processes", 3, script)
+    launched = f"launched jit__reduce_sum at {line_of(tmp_path, '# waits')}"
+    assert f"in a circle: hosts 0, 1 and 2 {launched}" in result.stderr
+
+
+def test_a_slow_reader_gets_all_output_and_one_that_leaves_ends_the_hosts(tmp_path):
+    def start(body):
+        command = *PODSIM, "estimate", "--slice", "v5e-8", "--processes", "2"
+        return subprocess.Popen([*command, write_script(tmp_path, body)], stdout=subprocess.PIPE)
+
+    with start("for line in range(5000): print('0123456789')") as slow:
+        slow.stdout.readline()
+        time.sleep(3)
+        assert len(slow.stdout.readlines()) == 9999
+    with start("while True: print()") as endless:
+        endless.stdout.readline()
+        endless.stdout.close()
+        assert endless.wait(60) != 0
+
+
+@pytest.mark.slow
+def test_an_exit_that_is_caught_is_no_failure(tmp_path):
+    body = """
+        try:
+            sys.exit(3)
+        except SystemExit:
+            time.sleep(7 * me)
+    """
+    assert on_two_hosts(tmp_path, body).returncode == 0
 
 
 def test_a_host_that_exits_before_it_uses_the_pod_is_named(tmp_path):

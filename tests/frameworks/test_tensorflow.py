@@ -65,6 +65,26 @@ def test_variables_are_updated_in_place_in_an_estimate_and_refused_in_a_job(tf, 
         service.submit(step, 0.0, np.ones((8, 1024), np.float32), steps=1, batch_size=8)
 
 
+def test_python_numbers_and_variables_may_be_arguments(tf):
+    @tf.function(jit_compile=True)
+    def step(table, x, rows, rate):
+        x = tf.reshape(x, [rows, -1])
+        table.assign_sub(rate * tf.matmul(x, x, transpose_a=True))
+
+    arguments = tf.Variable(tf.ones((256, 256))), tf.ones(1024), 4, 2
+    assert podsim.estimate(step, *arguments, slice="v5e-1").programs[0].flops == 2 * 4 * 256**2
+
+
+def test_a_job_keeps_its_64_bits(tf, service):
+    @tf.function(jit_compile=True)
+    def step(state, batch):
+        return (state[0] + 1, state[1] + tf.reduce_sum(batch)), tf.reduce_sum(batch)
+
+    state, data = (np.int64(2**31 - 2), 0.0), np.ones(8, np.float32)
+    count, total = service.submit(step, state, data, steps=3, batch_size=8, strategy="dp").result()
+    assert (count, total, total.dtype) == (2**31 + 1, 24, np.float32)
+
+
 def test_what_xla_cannot_compile_is_refused(tf):
     function = tf.function(lambda x: tf.strings.length(tf.as_string(x)), jit_compile=True)
     with pytest.raises(podsim.PodsimError, match="could not compile"):

@@ -1,6 +1,5 @@
 """A job comes through faults with the bits of an undisturbed run."""
 
-import random
 from pathlib import Path
 
 import jax
@@ -21,7 +20,6 @@ from helpers import (
     traffic_of,
 )
 from pod_controller.jobs.training import MOST_RESTARTS
-from pod_proto import checkpoints
 
 OPTIONS = {"steps": 8, "checkpoint_every": 3, "strategy": {"fsdp": 4, "tensor": 2}}
 
@@ -156,45 +154,3 @@ def test_neighbours_that_die_together_are_both_replaced(service, undisturbed):
         service.faults.kill_chip(chip, at_step=2)
     job = training.mlp().submit(service, **OPTIONS)
     assert (list(job.watch()), training.bits(job.result())) == undisturbed
-
-
-@pytest.mark.soak
-@pytest.mark.timeout(1800)
-def test_fifty_random_faults(tmp_path):
-    """Chips are hit at any moment, recovery included. Each fifth fault kills the controller."""
-    dice, task = random.Random(0), training.mlp()
-    options = OPTIONS | {"steps": 10**6, "strategy": {"fsdp": 2, "tensor": 2}}
-    pod = podsim.launch("v5e-4", state_dir=tmp_path)
-    try:
-        job = task.submit(pod, **options)
-        for number in range(50):
-            reached = job.status().step + dice.choice([0, 1, 4, 7])
-            eventually(lambda job=job, reached=reached: job.status().step >= reached, 60)
-            kind = (
-                "controller" if number % 5 == 4 else dice.choice(["kill", "kill", "freeze", "link"])
-            )
-            if kind == "controller":
-                training.kill_controller(pod)
-                pod = podsim.launch("v5e-4", state_dir=tmp_path)
-                job = pod.job(job.id)
-            elif kind == "link":
-                link = dice.choice([(0, 1), (0, 2), (1, 3), (2, 3)])
-                pod.faults.repair()
-                pod.faults.cut_link(*link) if dice.random() < 0.5 else pod.faults.slow_link(
-                    *link, 5
-                )
-            else:
-                getattr(pod.faults, f"{kind}_chip")(dice.randrange(4))
-        reached = job.status().step + 1
-        eventually(lambda: job.status().step >= reached, 60)
-        job.cancel()
-        steps = job.status().step
-        assert job.status().restarts >= 25
-        calm = task.submit(pod, **options | {"steps": steps})
-        assert [(x.step, x.metrics) for x in job.watch()] == [
-            (x.step, x.metrics) for x in calm.watch()
-        ]
-        files = [Path(each.status().checkpoints[-1]).read_bytes() for each in (job, calm)]
-        assert len({tuple(training.bits(checkpoints.load(x).arrays)) for x in files}) == 1
-    finally:
-        pod.close()

@@ -19,6 +19,7 @@ from pod_controller.jobs import hardware
 from pod_controller.jobs.files import JobFiles
 from pod_controller.jobs.job import has_ended
 from pod_controller.jobs.queue import Queue
+from pod_controller.jobs.slices import Carver
 from pod_controller.jobs.store import Store
 from pod_controller.monitoring import snapshot
 from pod_controller.reporting.recorder import Recorder
@@ -50,7 +51,8 @@ class RefusingCompiler:
 
 
 def queue_on(folder, slice_):
-    return Queue(Store(folder), Runtime(Engine(slice_), RefusingCompiler()), None)
+    carver = Carver(None, Runtime(Engine(slice_), RefusingCompiler()), None)
+    return Queue(Store(folder), carver, None)
 
 
 def end(queue):
@@ -174,12 +176,14 @@ def test_only_the_figures_that_a_chip_file_changed_are_compared():
         chip=hardware.describe(slice_.chip), report=json.dumps({"slice": slice_.to_dict()})
     )
     record.chip.figures["hbm_gib"] = 17  # As if another release had had that built in.
-    assert hardware.mismatch(record, slice_) is None
-    assert hardware.mismatch(record, slice_of("v5e-1", vmem_mib=1, hbm_gib=17)) is None
-    assert "with vmem_mib = 1," in hardware.mismatch(record, slice_of("v5e-1"))
-    assert "has mxu_side = 64" in hardware.mismatch(
-        record, slice_of("v5e-1", vmem_mib=1, mxu_side=64)
-    )
+
+    def mismatch(pod):
+        return hardware.mismatch(record, pod, pod)
+
+    assert mismatch(slice_) is None
+    assert mismatch(slice_of("v5e-1", vmem_mib=1, hbm_gib=17)) is None
+    assert "with vmem_mib = 1," in mismatch(slice_of("v5e-1"))
+    assert "has mxu_side = 64" in mismatch(slice_of("v5e-1", vmem_mib=1, mxu_side=64))
 
 
 def test_a_job_that_a_pod_cannot_take_up_loses_nothing(tmp_path):
@@ -208,7 +212,7 @@ def fail(*arguments, **options):
 def test_no_exception_ends_the_queue(tmp_path, monkeypatch, owner, name):
     queue = queue_on(tmp_path, slice_of("v5e-1"))
     works = fail, lambda job: asyncio.to_thread(fail), lambda job: asyncio.sleep(0)
-    jobs = [queue.add_script("script", work) for work in (*works, works[-1])]
+    jobs = [queue.add_script("script", "", work) for work in (*works, works[-1])]
     jobs[-1].status.kind = "training"
     monkeypatch.setattr(owner, name, fail)
     serve_until(queue, lambda: not queue.jobs)

@@ -1,9 +1,6 @@
 """What is in the state folder survives the controller, and a full disk."""
 
 import contextlib
-import ctypes
-import os
-import socket
 import subprocess
 import tarfile
 from pathlib import Path
@@ -15,9 +12,10 @@ import pytest
 
 import podsim
 import training
-from helpers import assert_close, chip_process, eventually, normal, pod_process, require
+from helpers import assert_close, eventually, normal, pod_process, require
 from pod_controller.jobs.store import Store
 from pod_proto import checkpoints
+from resets import reset_link
 
 
 def unpack(name, folder):
@@ -140,21 +138,6 @@ def test_a_state_folder_of_format_1_opens_whole_and_closing_saves_a_job_in_mid_s
     saved, status = checkpoints.load(file.read_bytes()), Store(tmp_path).record(job.id).status
     assert (saved.step, saved.arrays) == (2, {"state": 2})
     assert (status.state, status.restarts, list(status.notes)) == ("queued", 0, [])
-
-
-def reset_link(pod, chip, neighbour):
-    """Shuts down the link's TCP connection, through a duplicate of the chip's socket."""
-    port = int(pod._client.status().chip_addresses[neighbour].rpartition(":")[2])
-    process, pidfd_getfd = chip_process(pod, chip), 438
-    for link in process.net_connections("tcp"):
-        if link.raddr and link.raddr.port == port:
-            with os.fdopen(os.pidfd_open(process.pid), "rb") as handle:
-                copy = ctypes.CDLL(None).syscall(pidfd_getfd, handle.fileno(), link.fd, 0)
-            require(copy >= 0, "the right to trace a chip")
-            with socket.socket(fileno=copy) as duplicate:
-                duplicate.shutdown(socket.SHUT_RDWR)
-            return True
-    return False
 
 
 @pytest.mark.slow

@@ -44,11 +44,14 @@ def snapshot(pod):
         place = dict(zip("xyz", position, strict=False), slice_index=slice_index)
         peak = 0.95 if chip == 2 else 0.008
         chips.append(row(chip=chip, up=chip != LOST_CHIP, mxu=0.03 * chip, hbm_peak=peak, **place))
+        chips[-1]["job_id"] = "0a" if chip < 2 else ""
         for other in pod.fabric.neighbours(chip):
             health, busy = 1 / pod.slowness(chip, other), chip / 100 or 0.83
             links.append(row(chip=chip, neighbour=other, health=health, busy=busy))
     jobs = [row(job_id=x, running=x == "live", metrics={"loss": 2}) for x in ("ended", "live")]
-    return {"pod": [row()], "chips": chips, "links": links, "collectives": [], "jobs": jobs}
+    cubes = [row(cube=10, place=0, state="in use"), row(cube=2, place="", state="broken")]
+    tables = {"chips": chips, "links": links, "jobs": jobs, "cubes": cubes}
+    return tables | {"pod": [row()], "collectives": [], "circuits": []}
 
 
 def scraped_lines():
@@ -85,7 +88,7 @@ def tables(server):
     asked = {
         (name, panel["title"]): panel | {"answers": server.answers(panel, name, NOW, NOW)}
         for panel in panels()
-        if panel["title"] in MAPS
+        if panel["title"] in (*MAPS, "Chip map: jobs", "Cubes")
         for name in PODS
     }
     text = json.dumps(list(asked.values()))
@@ -115,6 +118,15 @@ def test_the_maps_of_four_chips(tables):
     wanted = {"0-1: 83% (slow)": ORANGE, "0-2: 83%": PURPLE, "1-3: 3%": GREY, "2-3: CUT": RED}
     assert colours(links).items() >= wanted.items()
     assert texts(faults) == [["0-1", "25%"], ["2-3", "CUT"]]
+
+
+def test_jobs_and_cubes_have_their_places(tables):
+    jobs, cubes = tables["four", "Chip map: jobs"], tables["four", "Cubes"]
+    assert texts(jobs) == [["y=0", "#0: 0a", "#1: 0a"], ["y=1", "#2: free", "#3: free"]]
+    assert [colours(jobs)[x] for x in ("#0: 0a", "#2: free")] == [BLUE, GREY]
+    assert cubes["headings"] == ["Cube", "State", "Place"]
+    assert [cells[:2] for cells in texts(cubes)] == [["2", "broken"], ["10", "in use"]]
+    assert colours(cubes)["broken"] == RED
 
 
 def test_the_maps_of_32_chips(tables):
@@ -161,7 +173,7 @@ def test_every_dashboard_says_whether_the_controller_answers(server):
 def test_a_job_that_has_ended_draws_no_line(server):
     (board,) = (each for each in dashboards() if each["uid"] == "podsim-job")
     graphs = [panel for panel in board["panels"] if panel["type"] == "timeseries"]
-    assert len(graphs) == 8
+    assert len(graphs) == 10
     for panel in graphs:
         (lines,) = server.answers(panel, "four", NOW, NOW)
         assert [line["metric"]["job_id"] for line in lines] == ["live"], panel["title"]

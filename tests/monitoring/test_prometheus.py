@@ -55,8 +55,8 @@ def test_promtool_accepts_the_metrics(service):
 
 
 @pytest.fixture
-def own_pod():
-    with podsim.launch("v5e-4") as pod:
+def own_pod(tiny_cubes):
+    with podsim.launch("v4:2x2x1", chip=tiny_cubes, spare_cubes=1) as pod:
         yield pod
 
 
@@ -121,6 +121,8 @@ def test_every_panel_has_sensible_data_and_faults_raise_alerts(query, own_pod):
                     cells = {(x[pivot["rowField"]], x[pivot["columnField"]]) for x, _ in rows}
                     assert len(cells) == len(rows)
 
+    pod.faults.kill_cube(1)
+    eventually(lambda: firing() >= {"PodsimCubeBroken", "PodsimOutOfSpares"}, 30)
     job.cancel()
     pod.faults.repair()
     diverging = training.counter()

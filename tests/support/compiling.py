@@ -26,6 +26,7 @@ from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.small_values.values import Evaluator
 from pod_proto import channels
 from pod_proto.compiler_pb2 import Compiled
+from pod_proto.security import Secrets
 from podsim._jax.target import lowering_for
 from podsim._sdk import estimates
 
@@ -117,7 +118,7 @@ class Plan:
     def run(self, *arguments):
         """On one device of a chip in this process."""
         slice_ = parse_slice("v5e-1")
-        router = Router(slice_, 0, "token", channels.LOOPBACK)
+        router = Router(slice_, 0, Secrets("token"), channels.LOOPBACK)
         participant = Participant(slice_, np.arange(1), 0)
         executable = Executable(self.main, participant, router, Scratchpad(128 * MIB))
         leaves = jax.tree.leaves(arguments)

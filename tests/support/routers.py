@@ -6,8 +6,9 @@ from concurrent import futures
 
 import grpc
 
-from chip_worker.network.links import Router
+from chip_worker.network.links import Router, handler
 from pod_proto import channels
+from pod_proto.security import Secrets
 
 _RUNS = itertools.count(1)
 
@@ -16,11 +17,12 @@ class Routers:
     def __init__(self, slice_):
         self.slice = slice_
         self.routers = [
-            Router(slice_, chip, "token", channels.LOOPBACK) for chip in range(slice_.chips)
+            Router(slice_, chip, Secrets("token"), channels.LOOPBACK)
+            for chip in range(slice_.chips)
         ]
         self.servers, ports = [], []
         for router in self.routers:
-            server = grpc.server(futures.ThreadPoolExecutor(8), [router.handler()])
+            server = grpc.server(futures.ThreadPoolExecutor(8), [handler("token", {"": router})])
             ports.append(server.add_insecure_port(f"{channels.LOOPBACK}:0"))
             server.start()
             self.servers.append(server)

@@ -9,7 +9,7 @@ from podsim._cli import options
 from podsim._cli.options import Address
 from podsim._connection.controller import say
 
-app = options.group("Break a chip or a link, now or at a step of a job.")
+app = options.group("Break a chip, a cube or a link, now or at a step of a job.")
 
 Chip = Annotated[int, typer.Argument(metavar="N")]
 OneEnd = Annotated[int, typer.Argument(metavar="A")]
@@ -32,9 +32,18 @@ def kill_chip(
 def freeze_chip(
     context: typer.Context, chip: Chip, at_step: AtStep = None, address: Address = None
 ) -> None:
-    """Stop a chip's process. The pod notices after 5 s, and replaces it."""
+    """Stop a chip's process. The pod notices within seconds, and replaces it."""
     options.connect(context, address).faults.freeze_chip(chip, at_step=at_step)
     _confirm(f"chip {chip} is frozen, and the pod replaces it once it notices", at_step)
+
+
+@app.command()
+def kill_cube(
+    context: typer.Context, cube: Chip, at_step: AtStep = None, address: Address = None
+) -> None:
+    """Kill every chip of a cube. The switches bring in a spare, if the pod has one."""
+    options.connect(context, address).faults.kill_cube(cube, at_step=at_step)
+    _confirm(f"cube {cube} is killed, and the pod replaces it", at_step)
 
 
 @app.command()
@@ -66,9 +75,9 @@ def slow_link(
 
 @app.command()
 def repair(context: typer.Context, at_step: AtStep = None, address: Address = None) -> None:
-    """Restore every link, and drop the faults that are waiting."""
+    """Restore every link and cube, and drop the faults that are waiting."""
     options.connect(context, address).faults.repair(at_step=at_step)
-    _confirm("every link is restored", at_step)
+    _confirm("every link is restored, and any broken cube becomes a spare", at_step)
 
 
 def _confirm(effect: str, at_step: int | None) -> None:

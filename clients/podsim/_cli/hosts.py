@@ -16,6 +16,7 @@ from podsim._connection.controller import say
 from podsim._errors import PodsimError
 
 _LAST_OUTPUT_SECONDS = 2  # A process that the script started may keep its pipes open.
+_TICK_SECONDS = 0.1
 
 
 class Hosts:
@@ -61,20 +62,36 @@ class Hosts:
             how = f"exited on {signal.Signals(-status).name}"
         self._exits.put(Exit(run=self._run, host=index, how=how))
         for relay in relays:
-            relay.join(_LAST_OUTPUT_SECONDS)
+            self._await_last_output(relay)
         with self._lock:
             if status:
                 say(f"host {index} {how}")
             self._statuses.append(status)
             if len(self._statuses) == len(self._processes):
-                self.returncode = next(filter(None, self._statuses), 0)
+                self.returncode = _status_of_the_first_to_fail(self._statuses)
                 self._exits.put(None)
                 self._has_ended.set()
 
+    def _await_last_output(self, relay: threading.Thread) -> None:
+        """Time that goes to a slow reader of ours does not count."""
+        idle = 0.0
+        while relay.is_alive() and idle < _LAST_OUTPUT_SECONDS:
+            relay.join(_TICK_SECONDS)
+            idle += 0 if self._lock.locked() else _TICK_SECONDS
+
     def _relay(self, index: int, source: IO[bytes], target: TextIO) -> None:
+        """If our reader goes, the host's pipe closes, so that it finds out as any script would."""
         # Latin-1 passes every byte as it is. A progress bar ends its lines with a carriage return.
-        for line in io.TextIOWrapper(source, "latin-1", newline=""):
-            ending = "" if line.endswith(("\n", "\r")) else "\n"
-            with self._lock, contextlib.suppress(BrokenPipeError):
-                target.buffer.write(f"[host {index}] {line}{ending}".encode("latin-1"))
-                target.buffer.flush()
+        lines = io.TextIOWrapper(source, "latin-1", newline="")
+        with lines, contextlib.suppress(BrokenPipeError):
+            for line in lines:
+                ending = "" if line.endswith(("\n", "\r")) else "\n"
+                with self._lock:
+                    target.buffer.write(f"[host {index}] {line}{ending}".encode("latin-1"))
+                    target.buffer.flush()
+
+
+def _status_of_the_first_to_fail(statuses: Sequence[int]) -> int:
+    """Those that its failure stops exit with 1, and may do so before it has."""
+    chosen = (status for status in statuses if status > 1)
+    return next(chosen, next(filter(None, statuses), 0))

@@ -28,10 +28,9 @@ def list_jobs(context: typer.Context, address: Address = None, as_json: AsJson =
         print(json.dumps(list(map(dataclasses.asdict, statuses)), indent=2))
         return
     rows = [
-        [each.id, each.state, _progress(each), str(each.restarts), _when(each), each.name]
-        for each in statuses
+        [x.id, x.state, x.slice, _progress(x), str(x.restarts), _when(x), x.name] for x in statuses
     ]
-    options.print_table(["id", "state", "step", "restarts", "submitted", "name"], rows)
+    options.print_table(["id", "state", "slice", "step", "restarts", "submitted", "name"], rows)
 
 
 @app.command()

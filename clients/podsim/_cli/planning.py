@@ -18,6 +18,7 @@ from podsim._cli import models, options
 from podsim._cli.options import DOES_NOT_FIT, SLICE, AsJson, ChipFile, NumSlices
 from podsim._connection.controller import say
 from podsim._errors import PodsimError
+from podsim._plan import failures
 from podsim._render import frontier
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("by cost", "cost_rank", str),
     ("days", "days", "{:,.1f}".format),
     ("$", "dollars", "{:,.0f}".format),
+    ("save every", "checkpoint_every", "{:,}".format),
+    ("goodput", "goodput", "{:.1%}".format),
+    ("days with failures", "days_with_failures", "{:,.1f}".format),
+    ("$ with failures", "dollars_with_failures", "{:,.0f}".format),
 ]
 
 
@@ -67,6 +72,13 @@ def plan(
     tokens: Annotated[
         str | None, typer.Option(metavar="N", help="Add the days and dollars for so many, as 15T.")
     ] = None,
+    failure_rates: Annotated[
+        str | None,
+        typer.Option(metavar="RATES", help="With --tokens: percent a day, as hosts=0.08,cables=0."),
+    ] = None,
+    restart_seconds: Annotated[
+        float, typer.Option(metavar="S", min=0, max=1e7, help="With --tokens: after each failure.")
+    ] = failures.RESTART_SECONDS,
     serve: Annotated[bool, typer.Option("--serve", help="Plan serving, and not training.")] = False,
     prompt_len: Annotated[int | None, _for_serving("N", "a prompt's tokens.", min=1)] = None,
     output_len: Annotated[int | None, _for_serving("N", "an answer's tokens.", min=1)] = None,
@@ -89,6 +101,9 @@ def plan(
         tuple(dict.fromkeys(precision or ["bf16"])),
     )
     prices = plans.prices_with(models.pairs(",".join(price), float, "v5p=2.9") if price else None)
+    rates = _rates(failure_rates)
+    if not tokens:
+        models.refuse("--tokens", failure_rates=failure_rates)
     config = load_config(model)
     work: Any
     if serve and prompt_len and output_len:
@@ -128,12 +143,23 @@ def plan(
     if not serve:
         for row, each in zip(rows, found, strict=True):
             row |= _totals(each, found, total and total / (work.batch * work.length))
-            row["maxtext"] = maxtext.command(work, each, parse_slice(each.slice, num_slices, chip))
+            slice_ = parse_slice(each.slice, num_slices, chip)
+            if total:
+                state = each.report.programs[0].argument_bytes
+                row |= _with_failures(
+                    row, failures.outlook(slice_, each.seconds, state, rates, restart_seconds)
+                )
+            row["maxtext"] = maxtext.command(work, each, slice_)
     if as_json:
         print(json.dumps(rows, indent=2))
         return
     _print_rows(rows)
     print(f"Times are modelled. Prices are on-demand ones of {plans.PRICE_DATE}, or --price.")
+    if total:
+        print(
+            f"Each day {rates.hosts:g}% of hosts, {rates.cables:g}% of cables and "
+            f"{rates.switches:g}% of switches fail, and a restart takes {restart_seconds:g} s."
+        )
     if not all(search.has_room(each.report) for each in found):
         print(f"Rows with under {search.LEAST_FREE:.0%} of their HBM free come last.")
     if not serve:
@@ -172,6 +198,28 @@ def _totals(plan: "Plan", plans: "list[Plan]", steps: float | None) -> Row:
     if steps:
         row |= {"days": steps * plan.seconds / 86400, "dollars": cost and steps * cost}
     return row
+
+
+def _rates(text: str | None) -> failures.Rates:
+    given = models.pairs(text, float, "hosts=0.08,cables=0.005") if text else {}
+    for name, percent in given.items():
+        if name not in failures.Rates._fields or not 0 <= percent <= 100:
+            raise PodsimError(
+                f"--failure-rates takes percentages from 0 to 100 for hosts, cables and switches, "
+                f"not {brief(name)}={percent:g}."
+            )
+    return failures.Rates(**given)
+
+
+def _with_failures(row: Row, outlook: failures.Outlook) -> Row:
+    """A run whose goodput is 0 never ends, and has no days."""
+    slower = {
+        f"{name}_with_failures": row[name] / outlook.goodput
+        if row[name] and outlook.goodput
+        else None
+        for name in ("days", "dollars")
+    }
+    return outlook._asdict() | slower
 
 
 def _print_rows(rows: list[Row]) -> None:

@@ -1,5 +1,6 @@
 """`podsim up`, `status` and `down`."""
 
+import collections
 import contextlib
 import json
 import signal
@@ -13,7 +14,7 @@ import typer
 
 from chip_worker.hardware import CUT, Slice, format_bytes, parse_slice
 from pod_proto import channels, job_pb2, pod_pb2
-from pod_proto.settings import SAVE_SECONDS, Settings
+from pod_proto.settings import CERTIFICATE_FILE, SAVE_SECONDS, Settings
 from podsim._cli import options
 from podsim._cli.options import (
     Address,
@@ -38,6 +39,9 @@ def up(
     slice_name: SliceName,
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
+    spare_cubes: Annotated[
+        int, typer.Option(metavar="N", help="Start so many more cubes, to replace lost ones.")
+    ] = 0,
     ray_address: RayAddress = None,
     transport: Transport = "auto",
     state_dir: Annotated[
@@ -48,8 +52,11 @@ def up(
         bool, typer.Option("--ephemeral", help="Let jobs and checkpoints go when the pod does.")
     ] = False,
     host: Annotated[
-        str, typer.Option(metavar="H", help="Listen there. Nothing is encrypted.")
+        str, typer.Option(metavar="H", help="Listen there, with TLS unless it is loopback.")
     ] = channels.LOOPBACK,
+    no_tls: Annotated[
+        bool, typer.Option("--no-tls", help="Send the token and all data in clear.")
+    ] = False,
     port: Annotated[int, port_option("For clients. The default is any free one.")] = 0,
     metrics_port: Annotated[int | None, port_option("For Prometheus: 9464, if it is free.")] = None,
     tpu_info_port: Annotated[int | None, port_option("For tpu-info: 8431, if it is free.")] = None,
@@ -61,14 +68,17 @@ def up(
     if ephemeral and state_dir:
         raise PodsimError("--ephemeral keeps nothing, and --state-dir keeps jobs. Give only one.")
     slice_ = parse_slice(slice_name, num_slices, chip)
+    slice_.check_spares(spare_cubes)
     usual_folder = None if ephemeral or state_dir else folders.usual_state_folder(slice_)
     settings = Settings(
         slice_.to_json(),
+        spare_cubes=spare_cubes,
         ray_address=ray_address,
         transport=transport,
         state_folder=absolute(state_dir or usual_folder),
         numbers_state_folders=bool(usual_folder),
         host=channels.LOOPBACK if host == "localhost" else host.strip("[]"),
+        uses_tls=not no_tls,
         port=port,
         metrics_port=metrics_port,
         tpu_info_port=tpu_info_port,
@@ -97,6 +107,8 @@ def _announce(controller: Controller, settings: Settings) -> None:
             say(f"job {job.id} goes on, with {job.step} of its {job.steps} steps made")
     if settings.host != channels.LOOPBACK:
         say(f"clients elsewhere need {folders.TOKEN_VARIABLE}, from {controller.folder}/token")
+    if (certificate := controller.folder / CERTIFICATE_FILE).exists():
+        say(f"they also need {folders.CERTIFICATE_VARIABLE} to name a copy of {certificate}")
     print(controller.address, flush=True)
 
 
@@ -129,23 +141,32 @@ def status(address: Address = None, as_json: AsJson = False) -> None:
     print(f"metrics: {facts['metrics_url']}, tpu-info: {facts['tpu_info_address']}")
     print(f"state folder: {facts['state_dir']}")
     print(f"jobs: {facts['running']} running, {facts['queued']} queued")
+    if cubes := collections.Counter(cube["state"] for cube in facts["cubes"]):
+        print("cubes:", ", ".join(f"{count} {state}" for state, count in cubes.items()))
     for link in facts["faulty_links"]:
         state = f"{link['factor']:g} times slower" if link["factor"] else "cut"
         print(f"link {'-'.join(map(str, link['chips']))}: {state}")
     for fault in facts["waiting_faults"]:
-        print(f"at step {fault['at_step']}:", fault["kind"], *fault["chips"])
+        print(f"at step {fault['at_step']}:", fault["kind"], *fault["chips"], *_cube_of(fault))
     rows = [
         [str(each[key]) for key in ("chip", "state", "address", "replacements")]
-        + [format_bytes(each["hbm_used_bytes"])]
+        + [format_bytes(each["hbm_used_bytes"]), each["job"] or "-"]
         for each in facts["chips"]
     ]
-    options.print_table(["chip", "state", "address", "replaced", "HBM used"], rows)
+    options.print_table(["chip", "state", "address", "replaced", "HBM used", "job"], rows)
+
+
+def _cube_of(fault: dict[str, Any]) -> list[int]:
+    return [fault["cube"]] if "cube" in fault else []
 
 
 def _facts(client: Client) -> dict[str, Any]:
     found = client.status()
     slice_, answering = Slice.from_json(found.slice), {chip.chip for chip in found.chips}
-    states = [job.state for job in client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs]
+    jobs = client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs
+    states = [job.state for job in jobs]
+    owners = {chip: job.id for job in jobs if job.state == "running" for chip in job.chips}
+    snapshot = json.loads(client.call(client.stub.GetSnapshot, pod_pb2.Empty()).json)
     return {
         "address": client.address,
         "metrics_url": client.metrics_url(),
@@ -160,10 +181,12 @@ def _facts(client: Client) -> dict[str, Any]:
                 "state": "up" if chip in answering else "silent" if address else "starting",
                 "address": address,
                 "replacements": found.replacements[chip],
+                "job": owners.get(chip),
                 "hbm_used_bytes": sum(client.memory(x).used_bytes for x in slice_.devices_of(chip)),
             }
             for chip, address in enumerate(found.chip_addresses)
         ],
+        "cubes": snapshot["cubes"],
         "faulty_links": [
             {"chips": ends, "factor": None if factor == CUT else factor}
             for *ends, factor in slice_.faults
@@ -172,6 +195,7 @@ def _facts(client: Client) -> dict[str, Any]:
             {
                 "kind": pod_pb2.Fault.Kind.Name(fault.kind).lower().replace("_", "-"),
                 "chips": list(fault.chips),
+                **({"cube": fault.cube} if fault.kind == fault.KILL_CUBE else {}),
                 "at_step": fault.at_step,
             }
             for fault in found.waiting_faults

@@ -77,7 +77,7 @@ def run(command: Command, controller: Controller, client: Client, *, is_estimate
     settings = {_environment.SYNCHRONOUS_VARIABLE: "1"} if controller.max_steps else {}
     settings[_environment.ESTIMATING_VARIABLE] = "1" if is_estimate else ""
     settings[folders.TOKEN_VARIABLE] = ""  # It would be some other pod's.
-    script, pipes = _start(command, client, settings)
+    script, pipes = _start(command, client, controller.slice, settings)
 
     def stop() -> None:
         for pipe in pipes:
@@ -88,12 +88,12 @@ def run(command: Command, controller: Controller, client: Client, *, is_estimate
     return _wait(script)
 
 
-def run_in_turn(command: Command, client: Client) -> tuple[int, str]:
-    """The same as a job on a pod that others use too. It also returns the job's id."""
+def run_in_turn(command: Command, client: Client, part: str, slice_: Slice) -> tuple[int, str]:
+    """The same as a job on a pod that others use too, or on a `part`. It also returns its id."""
     events: queue.SimpleQueue[ScriptEvent | None] = queue.SimpleQueue()
     arguments = command.arguments
     name = shlex.join(arguments[1:] if arguments[0] == "--" else arguments)
-    events.put(ScriptEvent(name=name.encode(errors="backslashreplace").decode()))
+    events.put(ScriptEvent(name=name.encode(errors="backslashreplace").decode(), slice=part))
     statuses = client.stream(client.stub.RunScript, iter(events.get, None))
     try:
         status = next(statuses)
@@ -103,7 +103,7 @@ def run_in_turn(command: Command, client: Client) -> tuple[int, str]:
             status = next(statuses)
         if status.state != "running":
             raise PodsimError(f"Job {status.id} was cancelled before its turn.")
-        script, _ = _start(command, client, {_environment.JOB_VARIABLE: status.id})
+        script, _ = _start(command, client, slice_, {_environment.JOB_VARIABLE: status.id})
         follower = threading.Thread(target=_follow, args=(statuses, script), daemon=True)
         follower.start()
         exit_status = _wait(script)
@@ -134,10 +134,12 @@ def _follow(statuses: Iterator[JobStatus], script: _Script) -> None:
         say(f"error: {error} The script will fail when it next uses the pod.")
 
 
-def _start(command: Command, client: Client, settings: dict[str, str]) -> tuple[_Script, list[int]]:
+def _start(
+    command: Command, client: Client, slice_: Slice, settings: dict[str, str]
+) -> tuple[_Script, list[int]]:
     """Also returns the pipes that stop the script: see `_jax.startup.sitecustomize`."""
     environment = _script_environment(client.address) | settings
-    environment[_environment.SLICE_VARIABLE] = client.status().slice
+    environment[_environment.SLICE_VARIABLE] = slice_.to_json()
     run, port, count = secrets.token_hex(16), _free_port(), command.hosts or 1
     processes, pipes = [], []
     for index in range(count):
@@ -167,13 +169,24 @@ def _free_port() -> int:
 
 def _wait(script: _Script) -> int:
     # The pod must outlive the script, which may want to save a checkpoint when it is told to stop.
-    signal.signal(signal.SIGTERM, lambda number, _: script.send_signal(number))
+    signal.signal(signal.SIGTERM, lambda *_: _terminate(script))
     try:
         script.wait()
     except KeyboardInterrupt:
         _interrupt(script)
     status = script.returncode or 0
     return status if status >= 0 else 128 - status
+
+
+def _terminate(script: _Script) -> None:
+    """After `jax.distributed.initialize()`, JAX takes it for a notice of preemption."""
+    script.send_signal(signal.SIGTERM)
+
+    def explain() -> None:
+        if not _ends_within(script, _PATIENCE_SECONDS):
+            say(f"the script goes on after SIGTERM. To end it, run: kill -9 {os.getpid()}")
+
+    threading.Thread(target=explain, daemon=True).start()
 
 
 def _interrupt(script: _Script) -> None:

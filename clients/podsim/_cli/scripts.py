@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from chip_worker.hardware import Slice, parse_slice
+from chip_worker.hardware import Slice, parse_part, parse_slice
 from pod_proto.report import OVERFLOWS
 from pod_proto.settings import Settings
 from podsim._cli import models, options, script_process
@@ -72,12 +72,16 @@ def run(
     command = script_process.Command(python, processes, host_deadline)
     outputs = _Outputs(report or [], trace)
     is_default = num_slices == 1 and transport == "auto"
-    if address and (slice_name or chip or ray_address or metrics_port or not is_default):
-        raise PodsimError("The pod at --address has its hardware already. Give only --address.")
+    if address and (chip or ray_address or metrics_port or not is_default):
+        raise PodsimError(
+            "The pod at --address has its hardware already. Give only a --slice of it."
+        )
     if address:
         with connect(address) as pod:
-            command.check(Slice.from_json(pod._client.status().slice))
-            status, job = script_process.run_in_turn(command, pod._client)
+            whole = Slice.from_json(pod._client.status().slice)
+            slice_ = parse_part(slice_name, whole) if slice_name else whole
+            command.check(slice_)
+            status, job = script_process.run_in_turn(command, pod._client, slice_name or "", slice_)
             outputs.deliver(pod._client, job)
     elif slice_name:
         hardware = parse_slice(slice_name, num_slices, chip).to_json()

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import itertools
 import json
 import math
 import sys
@@ -35,7 +36,7 @@ def top(
     address: Address = None,
     once: Annotated[bool, typer.Option("--once", help="Print one frame and exit.")] = False,
 ) -> None:
-    """Watch a pod's torus and its running job, until Ctrl-C."""
+    """Watch a pod's torus and its running jobs, until Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Escapes for what it lacks would not line up.
         sys.stdout.reconfigure(errors="replace")
     console = Console()
@@ -58,7 +59,7 @@ def top(
 class View:
     def __init__(self, address: str) -> None:
         self._address = address
-        self._losses: collections.deque[tuple[str, int, float]] = collections.deque(maxlen=_HISTORY)
+        self._losses: dict[str, collections.deque[tuple[int, float]]] = {}  # By job.
 
     def draw(
         self, snapshot: dict[str, list[Row]], size: ConsoleDimensions | None = None
@@ -90,18 +91,28 @@ class View:
             blocks = [name.append(block) for name, block in zip(names, blocks, strict=True)]
         return Group(
             Text(heading, "bold"),
-            *self._job(snapshot["jobs"][-1:]),
+            *self._jobs(snapshot["jobs"], len(chips)),
+            *_cubes(pod, snapshot["cubes"]),
             Text(", ".join(faults), "red"),
             Text("Shares of modelled time: MXU on chips, the busier direction on links.", "dim"),
             Text(),
             Columns(blocks, padding=(1, _GAP)),
         )
 
-    def _job(self, jobs: list[Row]) -> list[Text]:
-        if not jobs:
-            return [Text("No job has run.", "dim")]
-        (job,) = jobs
+    def _jobs(self, jobs: list[Row], pod_chips: int) -> list[Text]:
+        """Those that run, or else the last."""
+        shown = [job for job in jobs if job["running"]] or jobs[-1:]
+        self._losses = {
+            name: self._losses.get(name, collections.deque(maxlen=_HISTORY))
+            for name in (job["job_id"] for job in shown)
+        }
+        lines = [line for job in shown for line in self._job(job, pod_chips)]
+        return lines or [Text("No job has run.", "dim")]
+
+    def _job(self, job: Row, pod_chips: int) -> list[Text]:
         lines = [Text(f"{job['job_id']} {printable(job['job_name'])}: {job['state']}")]
+        if 0 < job["chip_count"] < pod_chips:
+            lines[0].append(f" on {job['slice']}, chips {_ranges(job['chips'])}")
         if job["wall_seconds"] is None:
             return lines
         lines[0].append(f"   step {job['step']}/{job['steps']} ")
@@ -113,6 +124,8 @@ class View:
                 f"{job['checkpoints']} checkpoint(s)   {job['restarts']} restart(s)"
             )
         )
+        if job["restarts"]:
+            lines[-1].append(f"   goodput {job['goodput']:.1%}")
         shown = sorted(job["metrics"].items(), key=lambda each: each[0] != "loss")[:4]
         lines.append(Text("".join(f"{printable(key)} {value:.4g}   " for key, value in shown)))
         if "loss" in job["metrics"]:
@@ -121,11 +134,31 @@ class View:
 
     def _spark(self, job: Row) -> str:
         """The losses seen while this has been watching."""
-        if not self._losses or self._losses[-1][:2] != (job["job_id"], job["step"]):
-            self._losses.append((job["job_id"], job["step"], job["metrics"]["loss"]))
-        losses = [x for which, _, x in self._losses if which == job["job_id"] and math.isfinite(x)]
+        seen = self._losses[job["job_id"]]
+        if not seen or seen[-1][0] != job["step"]:
+            seen.append((job["step"], job["metrics"]["loss"]))
+        losses = [loss for _, loss in seen if math.isfinite(loss)]
         low, high = min(losses, default=0), max(losses, default=0)
         return "".join(_SPARKS[round(7 * (x - low) / (high - low or 1))] for x in losses)
+
+
+def _ranges(numbers: list[int]) -> str:
+    """As in 0-3,8."""
+    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{x[0]}-{x[-1]}" if len(x) > 1 else str(x[0]) for x in spans)
+
+
+def _cubes(pod: Row, cubes: list[Row]) -> list[Text]:
+    if not cubes:
+        return []
+    moved = [x for x in cubes if x["state"] == "in use" and x["place"] != x["cube"]]
+    text = (
+        f"{pod['switches']} optical switches, rewired {pod['rewirings']}x   "
+        f"{pod['spare_cubes']} spare cube(s)   {pod['broken_cubes']} broken"
+    )
+    text += "".join(f"   cube {x['cube']} is in place {x['place']}" for x in moved)
+    return [Text(text, "yellow" if pod["broken_cubes"] else "")]
 
 
 def _fit(blocks: list[Text], size: ConsoleDimensions) -> bool:

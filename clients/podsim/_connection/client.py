@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import grpc
 
 from pod_proto import channels, compiler_pb2, pjrt_pb2_grpc, pod_pb2, pod_pb2_grpc
+from pod_proto.security import Secrets
+from podsim import _environment
 from podsim._connection import folders
 from podsim._errors import PodsimError, Unreachable
 from podsim._report import Report
@@ -31,7 +33,9 @@ class Client:
         self.token = token
         self.may_return = may_return
         self._folder = folders.folder_of(address) if may_return else None
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self.certificate = folders.find_certificate(address)
+        self._channel = Secrets(token, self.certificate).channel(address, _OPTIONS)
+        self._may_need_certificate = bool(self.certificate) or not folders.folder_of(address)
         self._is_closed = False
         self.stub = pod_pb2_grpc.PodStub(self._channel)
         self.processes = pjrt_pb2_grpc.ProcessesStub(self._channel)
@@ -40,7 +44,9 @@ class Client:
         return self.call(self.stub.GetStatus, pod_pb2.StatusRequest())
 
     def memory(self, device: int) -> pod_pb2.DeviceMemory:
-        return self.call(self.stub.GetMemory, pod_pb2.MemoryRequest(device=device))
+        """In a script that has a turn, devices have the numbers of its own slice."""
+        request = pod_pb2.MemoryRequest(device=device, job=_environment.job_at(self.address))
+        return self.call(self.stub.GetMemory, request)
 
     def report(self, job: str = "") -> Report:
         # It may have to wait for the compiler, which has its own deadline and says more then.
@@ -52,15 +58,17 @@ class Client:
         return b"".join(piece.data for piece in pieces)
 
     def metrics_url(self) -> str:
-        return (
-            f"http://{self._beside(self.call(self.stub.GetPorts, pod_pb2.Empty()).metrics)}/metrics"
-        )
+        port = self.call(self.stub.GetPorts, pod_pb2.Empty()).metrics
+        return f"{'https' if self.certificate else 'http'}://{self._host}:{port}/metrics"
 
     def tpu_info_address(self) -> str:
-        return self._beside(self.call(self.stub.GetPorts, pod_pb2.Empty()).tpu_info)
+        """With TLS, it is served only on the pod's own machine."""
+        port = self.call(self.stub.GetPorts, pod_pb2.Empty()).tpu_info
+        return f"{channels.LOOPBACK if self.certificate else self._host}:{port}"
 
-    def _beside(self, port: int) -> str:
-        return f"{self.address.rpartition(':')[0]}:{port}"
+    @property
+    def _host(self) -> str:
+        return self.address.rpartition(":")[0]
 
     def estimate(self, request: compiler_pb2.CompileRequest) -> Report:
         return self.estimate_with_trace(request)[0]
@@ -116,6 +124,7 @@ class Client:
                 raise closed from None
             if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 raise PodsimError(error.details()) from None
-            raise Unreachable(
-                f"The pod at {self.address} failed a call: {error.details()}"
-            ) from None
+            message = f"The pod at {self.address} failed a call: {error.details()}"
+            if self._may_need_certificate:
+                message += f". If it is up, check {folders.CERTIFICATE_VARIABLE} against its own."
+            raise Unreachable(message) from None

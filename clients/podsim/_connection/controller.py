@@ -43,6 +43,7 @@ class Controller:
                 f"{ARITHMETIC_VARIABLE} must be 'tpu' or 'ieee', not {settings.arithmetic!r}."
             )
         slice_, estimating = Slice.from_json(settings.slice), settings.estimating
+        self.slice = slice_
         self.max_steps = settings.max_steps
         self._keeps_state = bool(settings.state_folder)
         self.on_step_limit: Callable[[], None] = lambda: None
@@ -135,7 +136,10 @@ class Controller:
                 raise PodsimError(event["error"])
             if "address" in event:
                 return event["address"]
-            show(event["progress"])
+            if "warning" in event:
+                say(f"warning: {event['warning']}")
+            else:
+                show(event["progress"])
 
 
 @contextlib.contextmanager

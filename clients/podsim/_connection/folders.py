@@ -3,20 +3,26 @@ folder that outlasts it.
 """
 
 import contextlib
+import json
 import os
 import secrets
+import ssl
 import tempfile
 from pathlib import Path
 
 import platformdirs
 import psutil
 
-from chip_worker.hardware import Slice
-from pod_proto import channels
-from pod_proto.settings import Settings
+from chip_worker.hardware import Slice, read_configuration
+from pod_proto import channels, security
+from pod_proto.settings import CERTIFICATE_FILE, Settings
 from podsim._errors import PodsimError
 
 TOKEN_VARIABLE = "PODSIM_TOKEN"
+CERTIFICATE_VARIABLE = "PODSIM_CERTIFICATE"
+
+_NO_CERTIFICATE = "none"
+_LARGEST_CERTIFICATE = 1 << 20
 
 _PREFIX = "podsim-"
 
@@ -36,7 +42,9 @@ def _parents() -> list[Path]:
 def usual_state_folder(slice_: Slice) -> Path:
     """It is named by the shape, since one slice has several names: v5e-8 is v5e-2x4."""
     parts = [slice_.chip.generation, "x".join(map(str, slice_.topology))]
-    if all(slice_.wraparound):  # Otherwise the shape decides which axes are rings.
+    if slice_.is_twisted:
+        parts.append("twisted")
+    elif all(slice_.wraparound):  # Otherwise the shape decides which axes are rings.
         parts.append("wrap")
     if slice_.num_slices > 1:
         parts.append(f"{slice_.num_slices}slices")
@@ -124,3 +132,34 @@ def find_token(address: str) -> str:
         f"You have no pod at {address} on this machine. If it is on another, or another user "
         f"started it, set {TOKEN_VARIABLE} to its token."
     )
+
+
+def find_certificate(address: str) -> bytes:
+    """The pod's, or nothing if it speaks no TLS. A token never leaves in clear unasked."""
+    folder, named = folder_of(address), os.environ.get(CERTIFICATE_VARIABLE, "").strip()
+    if folder and not (folder / CERTIFICATE_FILE).exists():
+        return b""
+    if named == _NO_CERTIFICATE:
+        return b""
+    if named or folder:
+        return _read_certificate(Path(named) if named or not folder else folder / CERTIFICATE_FILE)
+    if security.is_loopback(address.rpartition(":")[0]):
+        return b""
+    raise PodsimError(
+        f"The pod at {address} is on another machine, so set {CERTIFICATE_VARIABLE} to a copy of "
+        f"the {CERTIFICATE_FILE} that `podsim up` names. If it was started with --no-tls, set "
+        f"that to {_NO_CERTIFICATE}."
+    )
+
+
+def _read_certificate(file: Path) -> bytes:
+    try:
+        data = read_configuration(file.expanduser(), _LARGEST_CERTIFICATE)
+        text = data.decode(json.detect_encoding(data))  # A Windows editor may have saved it.
+        ssl.create_default_context(cadata=text)
+    except (OSError, ValueError, TypeError) as error:
+        raise PodsimError(
+            f"{CERTIFICATE_VARIABLE} must name a pod's {CERTIFICATE_FILE}, and {file} is none: "
+            f"{getattr(error, 'strerror', None) or error}."
+        ) from None
+    return text.encode()

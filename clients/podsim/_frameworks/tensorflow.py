@@ -1,5 +1,7 @@
 """Makes a JAX function of one that TensorFlow compiles with XLA, by way of its HLO."""
 
+import contextlib
+import dataclasses
 import importlib
 import re
 from collections.abc import Callable, Sequence
@@ -18,13 +20,23 @@ from podsim._errors import PodsimError
 _OP_NAME = re.compile(r':"\("([^"]+)"')  # As in "MatMul:"("dense/matmul").
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False, frozen=True)
+class _AsGiven:
+    """An argument of which a `tf.function` makes no tensor: a Python scalar, or a variable."""
+
+    value: Any
+
+
 def is_function(function: object) -> bool:
     return hasattr(function, "experimental_get_compiler_ir")
 
 
 def for_estimate(function: Any, arguments: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
     """A jitted function and its arguments. It updates in place the variables that it assigns to."""
-    arguments = _to_numpy(list(arguments))
+    kept = int | float | str | importlib.import_module("tensorflow").Variable
+    marked = jax.tree.map(lambda x: _AsGiven(x) if isinstance(x, kept) else x, list(arguments))
+    arguments = _to_numpy(marked)
     compiled = _compile(function, arguments)
     captured = dict(enumerate(map(_narrowed, compiled.captured)))
     flat = [*map(_narrowed, jax.tree.leaves(arguments)), *captured.values()]
@@ -50,15 +62,21 @@ def _typed(leaf: Any) -> Any:
     return leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)
 
 
+def widths(step: Any) -> contextlib.AbstractContextManager[Any]:
+    """TensorFlow's 64-bit arrays stay so, where JAX would narrow them between steps."""
+    return jax.enable_x64(True) if is_function(step) else contextlib.nullcontext()
+
+
 def for_job(step: Any, state: Any, data: Any) -> tuple[Callable[[Any, Any], Any], Any, Any]:
-    """All three as JAX takes them. A step of JAX's own stays as it is."""
+    """All three as JAX takes them, within `widths`. A step of JAX's own stays as it is."""
     if not is_function(step):
         return step, state, data
+    constant = importlib.import_module("tensorflow").constant
+    state = jax.tree.map(lambda x: constant(x) if type(x) in (int, float) else x, state)
     state, data = _to_numpy((state, data))
 
     def call(*arguments: Any) -> Any:
-        wide = jax.tree.map(_like, arguments, (state, data))  # JAX may have narrowed them.
-        compiled = _compile(step, wide)
+        compiled = _compile(step, arguments)
         captured = [x.numpy() for x in compiled.captured]
         results = compiled.call([*jax.tree.leaves(arguments), *captured])
         if len(results) > compiled.structure.num_leaves:
@@ -86,8 +104,12 @@ def _to_numpy(tree: Any) -> Any:
     return jax.tree.map(convert, tree)
 
 
-def _like(traced: Any, given: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(traced.shape, getattr(given, "dtype", traced.dtype))
+def _unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
+    return jax.tree.map(
+        lambda x: x.value if isinstance(x, _AsGiven) else x,
+        jax.tree.unflatten(structure, leaves),
+        is_leaf=lambda x: isinstance(x, _AsGiven),
+    )
 
 
 class _Compiled(NamedTuple):
@@ -107,11 +129,11 @@ def _compile(function: Any, arguments: Sequence[Any]) -> _Compiled:
     returned: list[Any] = []
 
     untouched = tf.autograph.experimental.do_not_convert
-    unflatten, flatten = untouched(lambda xs: jax.tree.unflatten(given, xs)), untouched(_flatten)
+    unflatten, flatten = untouched(_unflatten), untouched(_flatten)
 
     def flat(*leaves: Any) -> Any:
         """TensorFlow compiles only for flat specs. A call of `function` would hide its lines."""
-        return flatten(function.python_function(*unflatten(leaves)), returned)
+        return flatten(function.python_function(*unflatten(given, leaves)), returned)
 
     jitted = tf.function(flat, jit_compile=True)
     concrete = jitted.get_concrete_function(*specs)

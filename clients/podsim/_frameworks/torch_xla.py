@@ -21,7 +21,7 @@ from pod_proto import channels
 from podsim import _environment
 from podsim._connection import folders
 from podsim._errors import PodsimError
-from podsim._pjrt import plugin
+from podsim._pjrt import lines, plugin
 from podsim._pjrt.process import Process
 
 _LEAST_PROCESS_BYTES = 350 << 20  # What importing torch_xla takes.
@@ -99,9 +99,9 @@ def _saying_goodbye(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             results = original(*arguments, **keywords)
         except BaseException as error:
-            plugin.say_goodbye(error)
+            plugin.say_goodbye(lines.describe(error))
             raise
-        plugin.say_goodbye(None)
+        plugin.say_goodbye()
         return results
 
     return run

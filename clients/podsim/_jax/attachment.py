@@ -12,7 +12,7 @@ import jax
 from jax.extend import backend
 
 from podsim import _environment
-from podsim._connection import folders
+from podsim._connection import folders, relay
 from podsim._connection.client import Client
 from podsim._errors import PodsimError
 from podsim._jax import patches
@@ -105,8 +105,10 @@ def connect(client: Client, name: str = "") -> Any:
         "client": name.encode(),
         "job": _environment.job_at(client.address).encode(),
     }
+    address = relay.address_for(client.address, client.certificate)
+    _environment.prepare(address)
     with _late_timers():
-        return backend.ifrt_proxy.get_client(f"grpc://{client.address}", options)
+        return backend.ifrt_proxy.get_client(f"grpc://{address}", options)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ import jax
 from pod_proto import channels
 from podsim import _environment
 from podsim._connection.controller import say
-from podsim._pjrt import lines, plugin
+from podsim._pjrt import endings, lines, plugin
 
 _GRACE_SECONDS = 5  # For a script to get the pod's error, and to act on it.
 
@@ -58,14 +58,15 @@ def shutting_down(original: Callable[[], None]) -> Callable[[], None]:
 
     @functools.wraps(original)
     def shutdown() -> None:
-        plugin.say_goodbye(None)
+        plugin.say_goodbye()
         original()
+        plugin.come_back()
 
     return shutdown
 
 
 def _note_own_failure(losses: queue.SimpleQueue[str]) -> None:
-    if hasattr(sys, "last_value"):
+    if endings.failure():
         losses.put("")
 
 
@@ -80,4 +81,5 @@ def _end_after_loss(losses: queue.SimpleQueue[str]) -> None:
     if loss and (line := lines.here().line):
         say(f"stopping at {line}, because {loss}.")
     sys.stdout.flush()
-    os._exit(1)
+    own = endings.failure()
+    os._exit(own.status if own else 1)

@@ -6,6 +6,7 @@ import functools
 import importlib
 import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -71,6 +72,7 @@ def install_early() -> None:
         _patch(jax.distributed, "initialize", ignore)
         return
     hosts = importlib.import_module("podsim._jax.hosts")  # Other scripts need no plugin.
+    _patch(sys, "exit", importlib.import_module("podsim._pjrt.endings").noting)
     _patch(jax.distributed, "initialize", hosts.initializing)
     _patch(jax.distributed, "shutdown", hosts.shutting_down)
     _patch(_jax, "make_gloo_tcp_collectives", _on_loopback)

@@ -56,7 +56,8 @@ def _is_attached(slice_: Slice) -> bool:
     with contextlib.closing(Client(address, folders.find_token(address))) as client:
         own = client.report().slice
     theirs = own.generation, tuple(own.topology), tuple(own.wraparound), own.num_slices
-    return theirs == (slice_.chip.generation, slice_.topology, slice_.wraparound, slice_.num_slices)
+    ours = slice_.chip.generation, slice_.topology, slice_.wraparound, slice_.num_slices
+    return theirs == ours and own.twisted == slice_.is_twisted
 
 
 @functools.cache

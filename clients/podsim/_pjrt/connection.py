@@ -15,6 +15,7 @@ import grpc
 
 from pod_proto import channels, pjrt_pb2_grpc
 from pod_proto.pjrt_pb2 import Reply, Request
+from pod_proto.security import Secrets
 from podsim import _environment
 from podsim._connection import folders
 from podsim._pjrt import lines
@@ -60,7 +61,8 @@ class Connection:
         self._failure: Failure | None = None
 
         address = os.environ[_environment.ADDRESS_VARIABLE]
-        stub = pjrt_pb2_grpc.ProcessesStub(grpc.insecure_channel(address, channels.OPTIONS))
+        keys = Secrets(folders.find_token(address), folders.find_certificate(address))
+        stub = pjrt_pb2_grpc.ProcessesStub(keys.channel(address))
         hello = Request.Hello(
             job=_environment.job_at(address),
             run=process.run,
@@ -72,8 +74,7 @@ class Connection:
             client=self.name,
         )
         welcome = self.ask(Request(hello=hello))
-        credentials = channels.credentials(folders.find_token(address))
-        replies = stub.Serve(self._requests(), metadata=credentials)
+        replies = stub.Serve(self._requests(), metadata=channels.credentials(keys.token))
         threading.Thread(target=self._listen, args=(replies,), name="podsim", daemon=True).start()
         self.group = welcome.result().group
 
@@ -120,11 +121,11 @@ class Connection:
             concurrent.futures.wait([awaited])
         return answer
 
-    def say_goodbye(self, error: BaseException | None) -> None:
+    def say_goodbye(self, failure: str) -> None:
         """Unless the script has failed, what it launched still runs: others may depend on it."""
-        goodbye = Request.Goodbye(failure=lines.describe(error) if error else "")
+        goodbye = Request.Goodbye(failure=failure)
         concurrent.futures.wait([self.ask(Request(goodbye=goodbye))], _GOODBYE_SECONDS)
-        if not error:
+        if not failure:
             with contextlib.suppress(KeyboardInterrupt):
                 concurrent.futures.wait(list(self._launches))
 

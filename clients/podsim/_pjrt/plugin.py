@@ -5,7 +5,6 @@ import atexit
 import ctypes
 import functools
 import os
-import sys
 import tempfile
 import threading
 from types import TracebackType
@@ -13,7 +12,8 @@ from typing import Any
 
 import grpc
 
-from podsim._pjrt import abi, buffers, devices, elf, events, executables  # noqa: F401 (Entries.)
+from pod_proto.pjrt_pb2 import Request
+from podsim._pjrt import abi, buffers, devices, elf, endings, events, executables  # noqa: F401 (Entries.)
 from podsim._pjrt.abi import Call, entry, ffi
 from podsim._pjrt.connection import Connection, Failure
 from podsim._pjrt.destroyed import Destroyed
@@ -59,14 +59,20 @@ def connect() -> Connection:
     return _connection
 
 
-def say_goodbye(error: BaseException | None) -> None:
+def say_goodbye(failure: str = "") -> None:
     if _connection:
-        _connection.say_goodbye(error)
+        _connection.say_goodbye(failure)
+
+
+def come_back() -> None:
+    if _connection:
+        _connection.tell(Request(goodbye=Request.Goodbye(is_withdrawn=True)))
 
 
 def _at_exit(owner: int) -> None:
     if os.getpid() == owner:
-        say_goodbye(getattr(sys, "last_value", None))
+        failure = endings.failure()
+        say_goodbye(failure.description if failure else "")
 
 
 @functools.cache

@@ -174,11 +174,8 @@ def _torus(program: Program, slice_: Slice) -> str:
         top = 14 + 20 * (y + z // columns * (down + 1))
         for axis, (right, below) in enumerate(((20, 0), (0, 20), (7, -7))[: len(slice_.topology)]):
             at, side = (x, y, z)[axis], slice_.topology[axis]
-            if at + 1 < side or (slice_.wraparound[axis] and side > 2):
-                other, reach = (
-                    slice_.moved(chip, axis, (at + 1) % side),
-                    1 if at + 1 < side else 0.6,
-                )
+            if at + 1 < side or slice_.is_twisted or slice_.rings[axis]:
+                other, reach = slice_.next_along(chip, axis), 1 if at + 1 < side else 0.6
                 size = max(sent.get((chip, other), 0), sent.get((other, chip), 0))
                 loads.append(load := min(size / rate / (program.seconds or 1), 1))
                 ends = {

@@ -39,6 +39,14 @@ def summarize(report: Report) -> str:
     for finding in (overflows[:2] + report.findings[len(overflows) :])[:_SHOWN]:
         where = f" at {finding.source}" if finding.source else ""
         lines += ["", f"{finding.code}{where}: {finding.message}"]
+    if (goodput := report.goodput) and goodput.share < 1:
+        lines += [
+            "",
+            f"goodput {goodput.share:.2%} (modelled): {format_time(goodput.useful_seconds)} of "
+            f"useful steps, {format_time(goodput.lost_seconds)} for {goodput.lost_steps} made "
+            f"again, {format_time(goodput.rewiring_seconds)} of rewiring and "
+            f"{format_time(goodput.restoring_seconds)} of restoring",
+        ]
     if report.sharding:
         lines += ["", *_describe_sharding(report.sharding)]
     return "\n".join(lines)

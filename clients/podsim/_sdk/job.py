@@ -38,6 +38,7 @@ class JobStatus:
     error: str | None
     notes: list[str]
     slice: str
+    chips: list[int]
     checkpoints: list[str]
     submitted_at: float
     started_at: float | None
@@ -46,7 +47,7 @@ class JobStatus:
     @classmethod
     def _from_proto(cls, status: job_pb2.JobStatus) -> Self:
         fields = {field.name: getattr(status, field.name) for field in dataclasses.fields(cls)}
-        fields |= {name: list(fields[name]) for name in ("notes", "checkpoints")}
+        fields |= {name: list(fields[name]) for name in ("notes", "chips", "checkpoints")}
         fields |= {name: fields[name] or None for name in ("error", "started_at", "ended_at")}
         return cls(**fields)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from chip_worker.hardware import Slice, parse_slice
+from chip_worker.hardware import HardwareError, Slice, parse_slice
 from pod_proto import checkpoints, pod_pb2
 from pod_proto.settings import TRANSPORTS, Settings
 from podsim import _environment
@@ -82,6 +82,7 @@ class Pod:
         name: str | None = None,
         rules: Any = None,
         resume_from: Job | str | os.PathLike[str] | None = None,
+        slice: str | None = None,
     ) -> Job:
         """Queues a training job, and returns once all of it is in the pod's state folder.
 
@@ -100,6 +101,8 @@ class Pod:
             rules: A `PartitionSpec` for the arrays that match each pattern, as in
                 `{"*/embedding": P("fsdp", None)}`.
             resume_from: A job, its id or a checkpoint file, whose state and step to go on from.
+            slice: A part of the pod, such as `v5e-4`, to run on beside other jobs. The default is
+                all of it.
 
         Raises:
             PodsimError: The job was refused, and nothing was queued.
@@ -112,20 +115,22 @@ class Pod:
                 "A script under `podsim run --address` has the pod's turn, so a job that it "
                 "submitted could not start. Run it with plain `python`."
             )
-        step, state, data = tensorflow.for_job(step, state, data)
-        request = submission.Request(state, data)
-        request.set_options(
-            getattr(step, "__name__", "job") if name is None else name,
-            strategy,
-            rules,
-            steps=steps,
-            batch_size=batch_size,
-            seed=seed,
-            checkpoint_every=checkpoint_every,
-        )
-        if resume_from is not None:
-            request.resume(self._checkpoint_of(resume_from))
-        request.export(step, Slice.from_json(self._client.status().slice).chip)
+        with tensorflow.widths(step):
+            step, state, data = tensorflow.for_job(step, state, data)
+            request = submission.Request(state, data)
+            request.set_options(
+                getattr(step, "__name__", "job") if name is None else name,
+                strategy,
+                rules,
+                steps=steps,
+                batch_size=batch_size,
+                seed=seed,
+                checkpoint_every=checkpoint_every,
+            )
+            request.spec.slice = "" if slice is None else _part_name(slice)
+            if resume_from is not None:
+                request.resume(self._checkpoint_of(resume_from))
+            request.export(step, Slice.from_json(self._client.status().slice).chip)
         failures: list[Exception] = []
 
         def messages() -> Iterator[pod_pb2.Submission]:
@@ -196,6 +201,15 @@ class Pod:
         return f"<podsim.Pod at {self.address}{state}>"
 
 
+def _part_name(name: object) -> str:
+    """A mistake in it shows before the step is traced. Only the pod knows whether it has room."""
+    try:
+        parse_slice(str(name))
+    except HardwareError as error:
+        raise PodsimError(str(error)) from None
+    return str(name)
+
+
 def launch(
     slice: str,
     *,
@@ -204,6 +218,7 @@ def launch(
     ray_address: str | None = None,
     transport: str = "auto",
     state_dir: str | os.PathLike[str] | None = None,
+    spare_cubes: int = 0,
 ) -> Pod:
     """Starts a pod, and returns once it is ready.
 
@@ -217,6 +232,7 @@ def launch(
             "grpc" keeps every byte in the links' streams, as between hosts. Results are the same.
         state_dir: Where jobs and checkpoints are kept. Its unfinished jobs go on. The default is
             a temporary folder, which goes when the pod does.
+        spare_cubes: How many more cubes to start, each ready to take the place of a lost one.
 
     Raises:
         ValueError: The slice or the chip file describes no hardware.
@@ -225,11 +241,13 @@ def launch(
     if transport not in TRANSPORTS:
         raise ValueError(f"transport must be 'auto' or 'grpc', not {transport!r}.")
     slice_ = parse_slice(slice, num_slices, chip)
+    slice_.check_spares(spare_cubes)
     settings = Settings(
         slice_.to_json(),
         ray_address=ray_address,
         transport=transport,
         state_folder=absolute(state_dir),
+        spare_cubes=spare_cubes,
     )
     return Pod(Controller(settings))
 

@@ -27,6 +27,8 @@ _LATE_START_SECONDS = 30  # Processes that a host starts take turns at importing
 _STRAGGLER_SECONDS = 2  # An error that names every process is worth so short a wait.
 _MOST_NAMED = 8
 
+_FINISHED = "reached the end of its script"
+
 
 @dataclasses.dataclass(eq=False)
 class Member:
@@ -62,10 +64,13 @@ class Group:
         if len(self.members) == self.count and not self.formed.done():
             self.formed.set_result(None)
 
-    def note_goodbye(self, index: int, failure: str) -> None:
-        if failure:
-            self._lose(index, f"failed with {failure}")
-        self._departures.setdefault(index, "reached the end of its script")
+    def note_goodbye(self, index: int, goodbye: Request.Goodbye) -> None:
+        if goodbye.failure:
+            self._lose(index, f"failed with {goodbye.failure}")
+        elif not goodbye.is_withdrawn:
+            self._departures.setdefault(index, _FINISHED)
+        elif self._departures.get(index) == _FINISHED:
+            del self._departures[index]
 
     def note_exit(self, host: int, how: str) -> None:
         for index in range(self.count):
@@ -88,9 +93,13 @@ class Group:
         if (member := self.members.get(index)) and how.startswith("exited") and member.line:
             how += f" after it was last seen at {member.line}"
         self._departures[index] = how
-        if not self._is_out_of_steps():
-            for other in self._connected - {index}:
-                self.members[other].tell(Reply(loss=f"{self._names([index])} has {how}"))
+        if self._is_out_of_steps():
+            return
+        loss = f"{self._names([index])} has {how}"
+        for other in self._connected - {index}:
+            self.members[other].tell(Reply(loss=loss))
+        if index == 0 and 1 < self.count == self._hosts and how.startswith("exited"):
+            self._warn(f"{loss}.")  # JAX's coordinator has gone too, so the rest abort unheard.
 
     def _is_out_of_steps(self) -> bool:
         """Then all processes are about to be stopped."""
@@ -126,6 +135,12 @@ class Group:
             is_ripe = not missing or seconds >= _STRAGGLER_SECONDS
             if is_ripe and (error := self._disagreement(launch, there)):
                 return error
+            if seconds >= _STRAGGLER_SECONDS and (circle := self.queues.circle_through(launch)):
+                return PodError(
+                    Code.FAILED_PRECONDITION,
+                    f"The {self._nouns} wait for each other in a circle: {self._launched(circle)}. "
+                    "Those that share a program have to launch it in the same order.",
+                )
             wait = self._launched([x for x in there if launch.may_join(x)])
         else:
             missing = set(range(self.count)) - self.members.keys()

@@ -41,6 +41,22 @@ class Queues:
         heads = dict.fromkeys(map(self.head, sorted(self._queues)))
         return [item for item in heads if isinstance(item, Launch) and self._is_next(item)]
 
+    def circle_through(self, first: Launch) -> list[Launch]:
+        """Launches of which each needs a device that the next holds up, if they lead back to it."""
+        paths = collections.deque([[first]])
+        seen = {first}
+        while paths:
+            *_, last = path = paths.popleft()
+            for head in dict.fromkeys(map(self.head, last.needed_devices)):
+                if not isinstance(head, Launch) or head.needed_devices == last.needed_devices:
+                    continue
+                if head is first:
+                    return path
+                if head not in seen:
+                    seen.add(head)
+                    paths.append([*path, head])
+        return []
+
     def abandon(self, error: PodError) -> None:
         self.failure = self.failure or error
         self._advance(list(self._queues))

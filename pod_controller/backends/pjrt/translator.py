@@ -119,7 +119,7 @@ class Translator:
         self._answer(call, welcome())
 
     def _on_goodbye(self, goodbye: Request.Goodbye, call: int) -> None:
-        self._group.note_goodbye(self._member.hello.index, goodbye.failure)
+        self._group.note_goodbye(self._member.hello.index, goodbye)
         self._member.tell(Reply(id=call))
 
     def _on_line(self, line: str, call: int) -> None:

@@ -15,7 +15,7 @@ from chip_worker.hardware.fabric import MOST_CHIPS_WITH_LINKS, Lane
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Op
 from chip_worker.network import packing
-from chip_worker.network.plan import CollectivePlan, Phase, arrange, plan_collective
+from chip_worker.network.plan import Phase, Stream, arrange, plan_collective
 from chip_worker.ops import collectives
 
 Flow = tuple[Array, Array, Array | float]  # Senders, receivers and bytes, which broadcast.
@@ -116,12 +116,12 @@ class Network:
             hops = max(hops, self.fabric.carry(*messages, sent))
         return Load(sent, hops)
 
-    def phase_load(self, plan: CollectivePlan, groups: Array, phase: Phase) -> Load:
+    def phase_load(self, stream: Stream, groups: Array, phase: Phase) -> Load:
         """A phase's load if each block were one byte."""
-        key = groups.shape, groups.tobytes(), phase
+        key = groups.shape, groups.tobytes(), stream.axes, phase
         if key not in self._phase_loads:
-            axis = plan.axes[phase.axis]
-            lines = np.moveaxis(groups[:, plan.ranks], 1 + phase.axis, -1)
+            axis = stream.axes[phase.axis]
+            lines = np.moveaxis(groups[:, stream.ranks], 1 + phase.axis, -1)
             load = self.load(
                 (lines, np.roll(lines, -direction, -1), axis.blocks_sent(phase, direction))
                 for direction in (1, -1)
@@ -184,14 +184,14 @@ def _planned(name: str, network: Network, groups: Array, sizes: Sizes) -> list[L
     """A stage for each phase of the plan, in which all its streams send."""
     plan = plan_collective(name, network.slice, groups, sizes.payload)
     row_elements = -(-sizes.payload // sizes.element // groups.shape[1])
-    least, more = divmod(row_elements, len(plan.streams))
+    least, more = divmod(row_elements, len(plan))
     stages = []
-    for step in range(len(plan.streams[0])):
+    for step in range(len(plan[0].phases)):
         sent, hops, steps = network.nothing_sent(), 0, 0
-        for at, stream in enumerate(plan.streams):
+        for at, stream in enumerate(plan):
             share = least + 1 if at < more else least
-            block_bytes = share * sizes.element * plan.rows_in_block(stream, step)
-            load = network.phase_load(plan, groups, stream[step])
+            block_bytes = share * sizes.element * stream.rows_in_block(step)
+            load = network.phase_load(stream, groups, stream.phases[step])
             sent += load.sent * block_bytes
             hops, steps = max(hops, load.hops), max(steps, load.steps)
         stages.append(Load(sent, hops, steps))
@@ -201,6 +201,11 @@ def _planned(name: str, network: Network, groups: Array, sizes: Sizes) -> list[L
 def _all_to_all(network: Network, groups: Array, sizes: Sizes) -> list[Load]:
     count = groups.shape[1]
     piece = sizes.operands / count
+    slice_ = network.slice
+    is_whole = groups.shape == (slice_.num_slices, slice_.devices // slice_.num_slices)
+    is_whole &= not np.ptp(slice_.device_position(groups)[-1], axis=1).any()
+    if slice_.is_twisted and is_whole and not slice_.has_cuts:
+        return [_from_every_chip(network, count, piece)]
     if network.fabric.is_separable:
         # Each axis of the groups can then be counted by itself, which takes far fewer messages.
         _, ranks = arrange(network.slice, groups)
@@ -212,6 +217,13 @@ def _all_to_all(network: Network, groups: Array, sizes: Sizes) -> list[Load]:
                 yield groups, np.roll(groups, distance, axis), piece * count / length
 
     return [network.load(flows())]
+
+
+def _from_every_chip(network: Network, count: int, piece: float) -> Load:
+    """A twisted slice's chips all send alike, so a link carries what one's port does everywhere."""
+    senders = np.array(network.slice.devices_of(0))[:, None]
+    load = network.load([(senders, np.arange(count), piece)])
+    return Load(np.broadcast_to(load.sent.sum(1, keepdims=True), load.sent.shape), load.hops)
 
 
 def _collective_permute(network: Network, pairs: Array, sizes: Sizes) -> list[Load]:
