@@ -12,6 +12,6 @@ class Targets:
         print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, JAX {jax.__version__}")
 
     def check(self, name, figure, most, unit, note=""):
-        self.missed |= figure > most
+        self.missed |= bool(figure > most)
         verdict = "MISSED" if figure > most else "met"
         print(f"{name:38}{figure:8.2f} {unit:4} at most {most:4}: {verdict}  {note}", flush=True)
