@@ -13,6 +13,7 @@ class Cubes:
         self.at = list(range(len(self.places)))  # The cube in each place.
         self.spare = list(range(len(self.places), len(self.places) + spares))
         self.broken: list[int] = []
+        self.replaced_places: list[list[int]] = []  # Where the broken ones were.
         self.rewirings = 0
         size = slice_.chip.cube_side**3
         self.socket_count = slice_.chips + spares * size
@@ -28,6 +29,7 @@ class Cubes:
         if not self.spare:
             return None
         self.broken.append(self.at[place])
+        self.replaced_places.append(self.places[place])
         self.at[place] = cube = self.spare.pop(0)
         self.rewirings += 1
         for chip, socket in zip(self.places[place], self.sockets[cube], strict=True):

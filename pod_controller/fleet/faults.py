@@ -1,6 +1,7 @@
 """Faults that users ask for, now or at a step of a job."""
 
 import asyncio
+import itertools
 from collections.abc import Collection
 
 from chip_worker.errors import Code, PodError
@@ -50,8 +51,19 @@ class FaultInjector:
             self._apply(fault)
 
     def _is_due(self, fault: Fault, step: int, chips: Collection[int]) -> bool:
-        hit = self._fleet.cubes.places[fault.cube] if fault.kind == Fault.KILL_CUBE else fault.chips
+        hit = self._chips_hit(fault)
         return fault.at_step <= step and (not hit or any(chip in chips for chip in hit))
+
+    def _chips_hit(self, fault: Fault) -> Collection[int]:
+        """A repair is for the job that has the faults, those that still wait included."""
+        fleet = self._fleet
+        if fault.kind == Fault.KILL_CUBE:
+            return fleet.cubes.places[fault.cube]
+        if fault.kind != Fault.REPAIR:
+            return fault.chips
+        waiting = (self._chips_hit(x) for x in self.waiting if x.kind != Fault.REPAIR)
+        links = (link[:2] for link in fleet.slice.faults)
+        return set(itertools.chain(*waiting, *links, *fleet.cubes.replaced_places))
 
     def _apply(self, fault: Fault) -> asyncio.Future[Reply] | None:
         fleet = self._fleet

@@ -61,12 +61,13 @@ class Fleet(WiredSlice):
         return self.chips[chip].ask(Command(halt=Command.Halt(freeze=freeze)))
 
     def kill_cube(self, place: int) -> None:
+        for socket in self.cubes.sockets[self.cubes.at[place]]:
+            self._actors.stop(socket)
         spare = self.cubes.take_spare(place)
         cause = f"cube {place} is lost, and the switches bring in a spare"
         if spare is None:
             cause = f"cube {place} is lost, and with no spare a real pod would wait for its repair"
         for chip in self.cubes.places[place]:
-            self._actors.stop(self._sockets[chip])
             if self.chips[chip].address:
                 self.chips[chip].lose(cause)
 
@@ -80,6 +81,7 @@ class Fleet(WiredSlice):
             except PodError:
                 self.cubes.broken.append(cube)
 
+        self.cubes.replaced_places.clear()
         while self.cubes.broken:
             self._repairs.add(task := asyncio.create_task(repair(self.cubes.broken.pop(0))))
             task.add_done_callback(self._repairs.discard)
@@ -117,10 +119,8 @@ class Fleet(WiredSlice):
         old, socket = self._sockets[number], self.cubes.socket_of(number)
         self._sockets[number] = socket
         try:
-            if socket == old:
+            if socket == old:  # A spare's chip is running already.
                 await self._actors.start([socket])
-            else:
-                self._actors.stop(old)  # The spare's chip is running already.
         except Exception as error:  # Or no chip would ever be replaced again.
             await asyncio.sleep(_RETRY_SECONDS)
             why = PodError.wrap(error, "to start a chip").message

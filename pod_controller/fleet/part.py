@@ -5,13 +5,13 @@ as on a pod of just that slice. So a job gets the bits of a run alone, and meets
 """
 
 import asyncio
-import dataclasses
 import functools
 import secrets
 from collections.abc import Sequence
 
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
+from pod_controller.fleet import placement
 from pod_controller.fleet.connection import ChipConnection
 from pod_controller.fleet.wired import WiredSlice
 from pod_proto.chip_pb2 import Command
@@ -25,7 +25,7 @@ class Part(WiredSlice):
         self._pod = pod
         self._numbers = {member: number for number, member in enumerate(members)}
         self._is_broken = asyncio.Event()
-        self.slice = self._with_faults()
+        self.slice = placement.with_faults(self._pod.slice, self.slice, self.members)
         self._renew()
 
     def in_pod(self, chip: int) -> int:
@@ -45,24 +45,17 @@ class Part(WiredSlice):
 
     def close(self) -> None:
         self._close_all(PodError(Code.CANCELLED, "The job has given its slice back."))
+        self.is_whole.set()  # A run that waits for that then finds its chips gone.
 
     def follow_links(self) -> None:
-        if (slice_ := self._with_faults()) != self.slice:
+        slice_ = placement.with_faults(self._pod.slice, self.slice, self.members)
+        if slice_ != self.slice:
             self.set_links(slice_)
 
     def follow_loss(self, member: int, lost: ChipConnection) -> None:
         number = self._numbers.get(member)
         if number is not None and lost.loss and self.chips[number].address:
             self.chips[number].close(lost.loss)
-
-    def _with_faults(self) -> Slice:
-        """Those of the pod's links that it uses."""
-        slice_ = dataclasses.replace(self.slice, faults=())
-        for *ends, factor in self._pod.slice.faults:
-            first, second = (self._numbers.get(int(end)) for end in ends)
-            if first is not None and second in slice_.fabric.neighbours(first):
-                slice_ = slice_.with_fault(first, second, factor)
-        return slice_
 
     def _renew(self) -> None:
         network, text = secrets.token_hex(8), self.slice.to_json()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from chip_worker.hardware import Slice
 
@@ -10,15 +10,33 @@ from chip_worker.hardware import Slice
 def choose(
     pod: Slice, wanted: Slice, busy: Collection[int] = (), barred: Collection[int] = ()
 ) -> list[int] | None:
-    """The pod's chip for each of `wanted`'s: none that is barred, and the fewest that are busy."""
+    """The pod's chip for each of `wanted`'s: none that is barred, and the fewest that are busy.
+
+    A place that cut links partition is taken only if the pod has no other.
+    """
     if wanted.wiring == pod.wiring:
-        options: Iterator[list[int]] = iter([list(range(pod.chips))])
+        options = [list(range(pod.chips))]
     elif pod.cubes and wanted.cubes:
-        options = _on_cubes(pod, wanted, busy, barred)
+        options = list(_on_cubes(pod, wanted, busy, barred))
     else:
-        options = _blocks(pod, wanted)
+        options = list(_blocks(pod, wanted))
+    if pod.has_cuts:
+        options = [x for x in options if _is_connected(with_faults(pod, wanted, x))] or options
     allowed = (chips for chips in options if not any(chip in barred for chip in chips))
     return min(allowed, key=lambda chips: sum(chip in busy for chip in chips), default=None)
+
+
+def with_faults(pod: Slice, wanted: Slice, chips: Sequence[int]) -> Slice:
+    """`wanted` on those chips, with the faults of the pod's links that it uses."""
+    slice_, numbers = wanted.repaired(), {chip: number for number, chip in enumerate(chips)}
+    for one, other, factor in pod.faults:
+        if one in numbers and numbers.get(other) in wanted.fabric.neighbours(numbers[one]):
+            slice_ = slice_.with_fault(numbers[one], numbers[other], factor)
+    return slice_
+
+
+def _is_connected(slice_: Slice) -> bool:
+    return not slice_.has_cuts or all(slice_.fabric.connects(x, 0) for x in range(1, slice_.chips))
 
 
 def why_not(pod: Slice, wanted: Slice) -> str:

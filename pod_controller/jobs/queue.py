@@ -258,7 +258,7 @@ class Queue:
         queued = (job for job in self.jobs.values() if job.status.state == "queued")
         waiting = [(job, job.slice) for job in queued if not (job.obstacle or self._is_closing)]
         busy = [chip for job in self._running for chip in job.status.chips]
-        for job, chips in slices.grant(self._pod, waiting, busy):
+        for job, chips in slices.grant(self._carver.whole.engine.slice, waiting, busy):
             job.status.state, job.status.chips[:] = "running", chips
             self._running[job] = asyncio.create_task(self._run(job))
 

@@ -39,8 +39,11 @@ def grant(
     """
     busy, claimed, refused = set(busy), set[int](), set[Slice]()
     for waiter, slice_ in waiting:
-        if slice_ in refused or not (chips := placement.choose(pod, slice_, busy, claimed)):
+        if slice_ in refused:
+            continue
+        if not (chips := placement.choose(pod, slice_, busy, claimed)):
             refused.add(slice_)
+            claimed.update(placement.choose(pod, slice_, busy) or ())  # After those before it.
         elif busy.isdisjoint(chips):
             busy.update(chips)
             yield waiter, chips
@@ -60,6 +63,9 @@ class Carver:
     @contextlib.asynccontextmanager
     async def runtime(self, slice_: Slice, chips: Sequence[int]) -> AsyncIterator[Runtime]:
         fleet, whole = self._fleet, self.whole
+        accounts = [whole.hbm[device] for chip in chips for device in whole.slice.devices_of(chip)]
+        for account in accounts:
+            account.forget_history()
         if slice_.wiring == whole.slice.wiring:
             yield whole
             return
@@ -67,7 +73,6 @@ class Carver:
         fleet.cubes.rewirings += bool(slice_.cubes and whole.slice.cubes)
         engine = Chips(fleet, part)
         supervisor = asyncio.create_task(engine.supervise())
-        accounts = [whole.hbm[device] for chip in chips for device in whole.slice.devices_of(chip)]
         try:
             yield Runtime(engine, whole.compiler, None, [self._meter(slice_, chips)], accounts)
         finally:

@@ -43,13 +43,13 @@ def circuits(fleet: Fleet) -> list[Row]:
     """From each cube's upper face along each axis. A job's slice takes the place of the pod's."""
     known = fleet.cubes
     cube_of = {chip: cube for cube, x in zip(known.at, known.places, strict=True) for chip in x}
-    slices = [(fleet.slice, range(fleet.slice.chips)), *((x.slice, x.members) for x in fleet.parts)]
-    joined = {
-        (cube_of[start], axis): cube_of[end]
-        for slice_, chips in slices
-        for start, axis, end in _optical_links(slice_, chips)
-        if cube_of
-    }
+    if not cube_of:
+        return []
+    taken = {chip for part in fleet.parts if part.slice.cubes for chip in part.members}
+    own = _optical_links(fleet.slice, range(fleet.slice.chips))
+    links = [(start, axis, end) for start, axis, end in own if taken.isdisjoint((start, end))]
+    links += [link for part in fleet.parts for link in _optical_links(part.slice, part.members)]
+    joined = {(cube_of[start], axis): cube_of[end] for start, axis, end in links}
     return [
         {"axis": "xyz"[axis], "cube": cube, "next_cube": after}
         for (cube, axis), after in sorted(joined.items())

@@ -68,6 +68,9 @@ class Hbm:
             largest_allocation_bytes=self.largest_allocation,
         )
 
+    def forget_history(self) -> None:
+        self.peak, self.allocations, self.largest_allocation = self.used, 0, 0
+
     def note_peak(self, temporary_size: int) -> None:
         self.peak = max(self.peak, self.used + temporary_size)
 

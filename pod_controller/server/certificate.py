@@ -2,12 +2,15 @@
 
 import datetime
 import ipaddress
+import os
+import ssl
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from chip_worker.errors import Code, PodError
 from pod_proto import channels
 from pod_proto.security import SERVER_NAME
 
@@ -21,9 +24,25 @@ def file_in(folder: Path) -> Path:
     if not (file := folder / _FILE).exists():
         draft = file.with_suffix(".new")
         draft.touch(mode=0o600)
-        draft.write_bytes(_make())
+        with draft.open("wb", buffering=0) as opened:
+            opened.write(_make())
+            os.fsync(opened.fileno())
         draft.rename(file)
+    server_context(file)  # An empty one would otherwise pass for no TLS.
     return file
+
+
+def server_context(file: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(file, password=b"")
+    except OSError as error:
+        message = (
+            f"{file} does not hold a key and its certificate: {error}. Delete it, and the pod "
+            "makes new ones."
+        )
+        raise PodError(Code.FAILED_PRECONDITION, message) from None
+    return context
 
 
 def read(file: Path) -> tuple[bytes, bytes]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from pod_controller.backends.pjrt.service import PjrtService
 from pod_controller.monitoring import prometheus, tpu_info
 from pod_controller.monitoring.snapshot import Monitor
 from pod_controller.runtime.tenants import Tenants
+from pod_controller.server import certificate
 from pod_proto import (
     channels,
     ifrt_pb2,
@@ -84,10 +84,7 @@ async def serve_monitors(
     `identity` is the file of the key and certificate, if the pod speaks TLS. tpu-info cannot, and
     is then served on loopback.
     """
-    tls = None
-    if identity:
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(identity)
+    tls = certificate.server_context(identity) if identity else None
 
     async def for_metrics(wanted: int) -> int:
         listener = _socket(settings.host, wanted)

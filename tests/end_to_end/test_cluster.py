@@ -23,6 +23,7 @@ from chip_worker.errors import PodError
 from chip_worker.hardware import parse_slice
 from helpers import PODSIM, ROOT, eventually, require, write_script
 from pod_controller.fleet import cluster
+from pod_controller.server import certificate
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 RAY = Path(sys.executable).with_name("ray")
@@ -48,6 +49,14 @@ def test_a_node_gets_a_compact_block_of_chips():
     blocks = np.array([pod.chip_position(chip) for chip in order]).reshape(8, 8, 4)
     assert sorted(order) == list(range(64))
     assert (np.ptp(blocks, axis=1) == [1, 1, 1, 0]).all()
+
+
+def test_a_damaged_identity_is_not_taken_for_no_tls(tmp_path):
+    kept = certificate.file_in(tmp_path).read_bytes()
+    assert certificate.file_in(tmp_path).read_bytes() == kept
+    certificate.file_in(tmp_path).write_bytes(b"")
+    with pytest.raises(PodError, match=r"identity\.pem does not hold a key"):
+        certificate.file_in(tmp_path)
 
 
 class Hosts:

@@ -57,9 +57,11 @@ def test_jobs_run_at_once_and_a_large_one_keeps_its_turn(service):
 
 
 def test_a_script_sees_only_its_part(service, tmp_path):
+    training.mlp().submit(service, steps=1).result()  # Its peak is not the script's.
     other = endless(service, "v5e-4")
     body = """
         import jax, jax.numpy as jnp
+        assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] < 1 << 16
         x = jax.pmap(lambda x: jax.lax.psum(x, "a"), "a")(jnp.ones((4, 1024)))
         used = jax.devices()[3].memory_stats()["bytes_in_use"]
         print([each.id for each in jax.devices()], x.max(), used)
@@ -68,6 +70,16 @@ def test_a_script_sees_only_its_part(service, tmp_path):
     result = podsim_command("run", *where, write_script(tmp_path, body))
     assert re.fullmatch(r"\[0, 1, 2, 3\] 4.0 [1-9]\d+\n", result.stdout), result.stderr
     assert other.status().state == "running"
+
+
+def test_a_repair_at_a_step_waits_for_the_job_that_has_the_fault(service):
+    other = endless(service, "v5e-4")
+    service.faults.cut_link(4, 5)
+    service.faults.repair(at_step=3)
+    reached = other.status().step + 5
+    eventually(lambda: other.status().step > reached)
+    seconds = [x.seconds for x in training.counter().submit(service, slice="v5e-4").watch()]
+    assert seconds[0] == seconds[1] > seconds[2] == seconds[3]
 
 
 def test_what_the_pod_lacks_is_refused(service):
@@ -110,3 +122,10 @@ def test_a_spare_takes_the_place_of_a_lost_cube(tiny_cubes):
         assert "with no spare" in unspared.status().notes[0]
         pod.faults.repair()
         eventually(lambda: Scrape(pod).value("podsim_spare_cubes") == 1)
+
+        pod.faults.kill_cube(0, at_step=2)
+        pod.faults.repair(at_step=2)
+        endless(pod, "v4:1x1x2")
+        eventually(lambda: Scrape(pod).values("podsim_cube_info", cube=0, state="spare"))
+        circuits = [x.labels for x in Scrape(pod).select("podsim_circuit_info")]
+        assert len({(x["axis"], x["next_cube"]) for x in circuits}) == len(circuits)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from chip_worker.errors import PodError
-from chip_worker.hardware import parse_slice
+from chip_worker.hardware import CUT, parse_slice
 from pod_controller.fleet import placement
 from pod_controller.jobs import slices
 
@@ -49,6 +49,18 @@ def test_a_small_job_goes_ahead_only_where_it_holds_up_no_older_one():
     waiting = [("old", half), ("a", quarter), ("b", quarter)]
     # The old one waits for the left half, so the free quarter there is not for the others.
     assert list(slices.grant(pod, waiting, busy=[0, 10, 11])) == [("a", [2, 3, 6, 7])]
+
+
+def test_one_that_waits_behind_another_has_its_claim_too():
+    pod, quarter, one = map(parse_slice, ("v5e-8", "v5e-4", "v5e-1"))
+    waiting = [("a", quarter), ("whole", pod), ("young", one)]
+    assert list(slices.grant(pod, waiting, busy=[0, 4])) == []
+
+
+def test_a_block_that_a_cut_partitions_is_the_last_resort():
+    pod, pair = parse_slice("v5e-4").with_fault(0, 1, CUT), parse_slice("v5e:2x1")
+    assert placement.choose(pod, pair) == [2, 3]
+    assert placement.choose(pair.with_fault(0, 1, CUT), pair) == [0, 1]
 
 
 @pytest.mark.parametrize("seed", range(5))
