@@ -18,12 +18,14 @@ import numpy as np
 import psutil
 import pytest
 
+import podsim
 import training
 from chip_worker.errors import PodError
 from chip_worker.hardware import parse_slice
 from helpers import PODSIM, ROOT, eventually, require, write_script
 from pod_controller.fleet import cluster
 from pod_controller.server import certificate
+from podsim._connection import folders
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 RAY = Path(sys.executable).with_name("ray")
@@ -57,6 +59,17 @@ def test_a_damaged_identity_is_not_taken_for_no_tls(tmp_path):
     certificate.file_in(tmp_path).write_bytes(b"")
     with pytest.raises(PodError, match=r"identity\.pem does not hold a key"):
         certificate.file_in(tmp_path)
+
+
+def test_any_editor_may_save_a_certificate_and_an_empty_one_is_refused(tmp_path, monkeypatch):
+    pem, copy = certificate.read(certificate.file_in(tmp_path))[0], tmp_path / "copy.pem"
+    monkeypatch.setenv("PODSIM_CERTIFICATE", str(copy))
+    for encoding in ("utf-8-sig", "utf-16"):
+        copy.write_text(pem.decode(), encoding, newline="\r\n")
+        assert folders.find_certificate(f"{HEAD}:1").split() == pem.split()
+    copy.write_text("")
+    with pytest.raises(podsim.PodsimError, match=r"copy\.pem is none"):
+        folders.find_certificate(f"{HEAD}:1")
 
 
 class Hosts:

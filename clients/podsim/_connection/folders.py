@@ -156,7 +156,7 @@ def _read_certificate(file: Path) -> bytes:
     try:
         data = read_configuration(file.expanduser(), _LARGEST_CERTIFICATE)
         text = data.decode(json.detect_encoding(data))  # A Windows editor may have saved it.
-        ssl.create_default_context(cadata=text)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
     except (OSError, ValueError, TypeError) as error:
         raise PodsimError(
             f"{CERTIFICATE_VARIABLE} must name a pod's {CERTIFICATE_FILE}, and {file} is none: "
