@@ -172,7 +172,8 @@ async def test_a_failure_waits_under_the_names_of_what_was_not_made(session):
 
 @in_a_loop
 async def test_no_listener_keeps_an_unloaded_program(runtime):
-    session = Session(runtime.with_listener(Recorder(SLICE)).with_listener(Meter(SLICE)), print)
+    meter = Meter().listener(SLICE, range(SLICE.chips))
+    session = Session(runtime.with_listener(Recorder(SLICE)).with_listener(meter), print)
     program = await compile_increment(session)
     alive = weakref.ref(session.executable(program))
     put(session, 1, [0])
