@@ -102,18 +102,19 @@ class Fleet(WiredSlice):
 
     async def watch_for_freezes(self) -> None:
         """Runs for ever."""
-        looks = collections.Counter[ChipConnection]()
+        looks = collections.Counter[tuple[ChipConnection, object]]()
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            looks = collections.Counter({chip: looks[chip] + 1 for chip in self._stopped_chips()})
-            for chip in (chip for chip, count in looks.items() if count >= _FROZEN_LOOKS):
+            looks = collections.Counter({stop: looks[stop] + 1 for stop in self._stops()})
+            for chip in (chip for (chip, _), count in looks.items() if count >= _FROZEN_LOOKS):
                 chip.lose(f"it has been frozen for {_FROZEN_LOOKS * _LOOK_SECONDS:g} s")
 
-    def _stopped_chips(self) -> Iterable[ChipConnection]:
+    def _stops(self) -> Iterable[tuple[ChipConnection, object]]:
+        """With its context switches, which show that a throttled chip has run between looks."""
         for chip, process in self._processes.items():
             with contextlib.suppress(psutil.Error):  # Its connection shows that it has ended.
                 if process.status() == psutil.STATUS_STOPPED:
-                    yield chip
+                    yield chip, process.num_ctx_switches()
 
     async def _replace(self, number: int) -> None:
         old, socket = self._sockets[number], self.cubes.socket_of(number)

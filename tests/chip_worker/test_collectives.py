@@ -26,7 +26,7 @@ PODS = [
     ("v4:2x2x3", 1),
     ("v4:3x2x4+wrap", 1),
     ("v4:2x2x4_twisted", 1),
-    pytest.param(("v4:2x4x4_twisted", 1), marks=pytest.mark.slow),
+    pytest.param(("v4:2x4x4_twisted", 1), marks=pytest.mark.thorough),
     pytest.param(("tpu7x:1x2x2_twisted", 2), marks=pytest.mark.slow),
     ("v3:2x2", 1),
     ("v5e:2x2", 3),

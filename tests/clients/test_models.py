@@ -107,7 +107,10 @@ def test_it_trains_on_a_pod_as_on_one_cpu_device(pod, highest, request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v3", "gemma2", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize(
+    "family",
+    ["deepseek_v3", "gemma2", "gpt_oss", pytest.param("llama4_text", marks=pytest.mark.thorough)],
+)
 def test_each_family_learns_on_a_pod(pod, family):
     first, _, last = losses(tiny(family), {"expert" if tiny(family).experts else "fsdp": 2})
     assert last < 0.95 * first
@@ -140,7 +143,12 @@ def test_decoding_with_the_cache_gives_the_logits_of_a_whole_pass(on_cpu, family
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "types"),
-    [("deepseek_v3", {"kv_cache": "int8"}), ("gpt_oss", {"kv_cache": "fp8", "precision": "int8"})],
+    [
+        ("deepseek_v3", {"kv_cache": "int8"}),
+        pytest.param(
+            "gpt_oss", {"kv_cache": "fp8", "precision": "int8"}, marks=pytest.mark.thorough
+        ),
+    ],
 )
 def test_a_quantised_server_on_a_pod_stays_near_a_plain_one(pod, request, family, types):
     config, mesh = tiny(family, num_experts_per_tok=4), {"expert": 2, "tensor": 2}

@@ -253,7 +253,10 @@ def test_a_pod_of_run_refuses_to_be_shut_down_from_afar():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "ending"),
-    [("submit_job.py", "held-out accuracy"), ("fault_drill.py", "same bits as the calm run: True")],
+    [
+        pytest.param("submit_job.py", "held-out accuracy", marks=pytest.mark.thorough),
+        ("fault_drill.py", "same bits as the calm run: True"),
+    ],
 )
 def test_the_examples_run(example, ending):
     shown = subprocess.check_output([sys.executable, ROOT / "examples" / example], text=True)

@@ -37,6 +37,7 @@ def test_logits_match_transformers(pod, highest, reference):
     np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_it_tunes_a_model_from_a_folder(tmp_path, reference):
     import transformers
 

@@ -77,7 +77,9 @@ def observe(transport, fault):
         return bits, counters, lent
 
 
-@pytest.mark.parametrize("fault", ["kill_chip", "freeze_chip"])
+@pytest.mark.parametrize(
+    "fault", ["kill_chip", pytest.param("freeze_chip", marks=pytest.mark.thorough)]
+)
 def test_both_give_the_same_bits_and_counters_survive_a_fault_and_leak_nothing(fault):
     *shared, lent = observe("auto", fault)
     *streamed, none_lent = observe("grpc", fault)

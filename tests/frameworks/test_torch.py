@@ -52,7 +52,10 @@ def estimate(folder, *arguments, slice_name="v5e-4"):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize(("way", "count"), [("one", 1), ("spmd", 2), ("launch", 2)])
+@pytest.mark.parametrize(
+    ("way", "count"),
+    [pytest.param("one", 1, marks=pytest.mark.thorough), ("spmd", 2), ("launch", 2)],
+)
 def test_a_cnn_with_batch_norm_follows_the_cpu(run, way, count):
     losses = json.loads(run(SCRIPTS / "cnn.py", way))
     expected = losses.pop("cpu")
@@ -182,7 +185,9 @@ def test_replicas_contact_nothing_beyond_loopback(tmp_path):
     assert (output, contacts) == ("2.0 5 localhost\n", [])
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "ending", [pytest.param(signal.SIGTERM, marks=pytest.mark.thorough), signal.SIGKILL]
+)
 def test_replicas_listen_on_loopback_alone_and_are_not_left_behind(tmp_path, ending):
     script = launched(
         tmp_path,
