@@ -85,6 +85,14 @@ def test_a_job_keeps_its_64_bits(tf, service):
     assert (count, total, total.dtype) == (2**31 + 1, 24, np.float32)
 
 
+def test_a_plan_traces_with_64_bits_too(tf):
+    @tf.function(jit_compile=True)
+    def step(state, batch):
+        return state + tf.constant(1, tf.int64), tf.reduce_sum(batch)
+
+    assert podsim.plan(step, np.int64(0), np.ones(8, np.float32), slices=["v5e-1"])[0].seconds > 0
+
+
 def test_what_xla_cannot_compile_is_refused(tf):
     function = tf.function(lambda x: tf.strings.length(tf.as_string(x)), jit_compile=True)
     with pytest.raises(podsim.PodsimError, match="could not compile"):

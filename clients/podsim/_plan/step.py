@@ -43,9 +43,10 @@ def plan(
     asked = list(dict.fromkeys(parse_slice(name, num_slices) for name in names))
     if not asked:
         raise PodsimError("Give at least one slice, as in slices=['v5e-64'].")
-    step, state, batch = tensorflow.for_job(step, state, batch)
-    work, costs = _Step(step, submission.Request(state, batch)), plans.prices_with(prices)
-    return search.search(work, asked, lambda name: search.doublings(name, num_slices), costs)
+    with tensorflow.widths(step):
+        step, state, batch = tensorflow.for_job(step, state, batch)
+        work, costs = _Step(step, submission.Request(state, batch)), plans.prices_with(prices)
+        return search.search(work, asked, lambda name: search.doublings(name, num_slices), costs)
 
 
 class _Step:
