@@ -163,9 +163,7 @@ def _cube_of(fault: dict[str, Any]) -> list[int]:
 def _facts(client: Client) -> dict[str, Any]:
     found = client.status()
     slice_, answering = Slice.from_json(found.slice), {chip.chip for chip in found.chips}
-    jobs = client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs
-    states = [job.state for job in jobs]
-    owners = {chip: job.id for job in jobs if job.state == "running" for chip in job.chips}
+    states = [job.state for job in client.call(client.stub.ListJobs, pod_pb2.Empty()).jobs]
     snapshot = json.loads(client.call(client.stub.GetSnapshot, pod_pb2.Empty()).json)
     return {
         "address": client.address,
@@ -181,7 +179,7 @@ def _facts(client: Client) -> dict[str, Any]:
                 "state": "up" if chip in answering else "silent" if address else "starting",
                 "address": address,
                 "replacements": found.replacements[chip],
-                "job": owners.get(chip),
+                "job": snapshot["chips"][chip]["job_id"] or None,
                 "hbm_used_bytes": sum(client.memory(x).used_bytes for x in slice_.devices_of(chip)),
             }
             for chip, address in enumerate(found.chip_addresses)

@@ -141,8 +141,10 @@ def find_certificate(address: str) -> bytes:
         return b""
     if named == _NO_CERTIFICATE:
         return b""
-    if named or folder:
-        return _read_certificate(Path(named) if named or not folder else folder / CERTIFICATE_FILE)
+    if named:
+        return _read_certificate(Path(named))
+    if folder:
+        return _read_certificate(folder / CERTIFICATE_FILE)
     if security.is_loopback(address.rpartition(":")[0]):
         return b""
     raise PodsimError(

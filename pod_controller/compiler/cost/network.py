@@ -202,9 +202,7 @@ def _all_to_all(network: Network, groups: Array, sizes: Sizes) -> list[Load]:
     count = groups.shape[1]
     piece = sizes.operands / count
     slice_ = network.slice
-    is_whole = groups.shape == (slice_.num_slices, slice_.devices // slice_.num_slices)
-    is_whole &= not np.ptp(slice_.device_position(groups)[-1], axis=1).any()
-    if slice_.is_twisted and is_whole and not slice_.has_cuts:
+    if slice_.is_twisted and not slice_.has_cuts and _are_whole_slices(groups, slice_):
         return [_from_every_chip(network, count, piece)]
     if network.fabric.is_separable:
         # Each axis of the groups can then be counted by itself, which takes far fewer messages.
@@ -217,6 +215,12 @@ def _all_to_all(network: Network, groups: Array, sizes: Sizes) -> list[Load]:
                 yield groups, np.roll(groups, distance, axis), piece * count / length
 
     return [network.load(flows())]
+
+
+def _are_whole_slices(groups: Array, slice_: Slice) -> bool:
+    if groups.shape != (slice_.num_slices, slice_.devices // slice_.num_slices):
+        return False
+    return not np.ptp(slice_.device_position(groups)[-1], axis=1).any()
 
 
 def _from_every_chip(network: Network, count: int, piece: float) -> Load:
