@@ -24,11 +24,11 @@ from podsim._plan import serving, training
 from podsim._sdk import estimates
 from podsim.models import Config, load_config
 
-# The runs of MaxText, and the memory that they took, are for `maxtext.py`.
+# The runs of MaxText, and the memory that they took, are for `maxtext.py`. So `energy.py` has one.
 TABLES = [
     path
     for path in sorted((Path(__file__).parent / "reference").glob("*.csv"))
-    if path.stem not in ("hbm", "maxtext")
+    if path.stem not in ("energy", "hbm", "maxtext")
 ]
 
 DTYPES = {

@@ -11,7 +11,7 @@ from chip_worker.hardware.chips import (
 from chip_worker.hardware.faults import CUT, LinkFaults
 from chip_worker.hardware.names import MOST_CHIPS, named_slices, parse_part, parse_slice
 from chip_worker.hardware.slices import CHIPS_OF_A_HOST, WHAT_HAS_CUBES, Slice
-from chip_worker.hardware.units import format_bytes, format_time
+from chip_worker.hardware.units import format_bytes, format_energy, format_time
 
 __all__ = [
     "CHIPS_OF_A_HOST",
@@ -24,6 +24,7 @@ __all__ = [
     "Slice",
     "brief",
     "format_bytes",
+    "format_energy",
     "format_time",
     "generations",
     "named_slices",

@@ -28,6 +28,7 @@ class Chip:
     generation: str
     device_kind: str  # As JAX reports it.
     aliases: tuple[str, ...]
+    gke_model: str  # As GKE's metrics label it.
     cores: int  # TensorCores, which is what the number in a slice's name counts.
     devices: int  # JAX devices. Two cores under one device are a megacore.
     clock_ghz: float
@@ -65,6 +66,7 @@ class Chip:
     exchange_slots: float  # In a round of a sort, to bring a register its partner and choose.
     index_nanoseconds: float  # From an index to the row that it names, in a gather or a scatter.
     sparse_cores: int  # That a program can use.
+    sparse_core_lanes: int  # Of 32 bits, in all the tiles of one.
     offloads_by_default: bool  # Whether they take collectives and gathers without a flag.
     sparse_core_row_nanoseconds: float  # For one of them to gather a row of up to 512 bytes.
     link_share: float  # Of the nominal bandwidth, sustained.
@@ -75,6 +77,16 @@ class Chip:
     pod_chips: int
     shapes: tuple[str, ...]  # The named slices, other than those made of whole cubes.
     wraparound: str  # A key of `names.WRAPAROUND_RULES`.
+    chips_per_host: int  # Of a whole machine, which may hold two VMs.
+    power: str  # "published" if its idle and busy power both are, or else "assumed".
+    idle_watts: float
+    core_watts: float  # Beyond that, while its cores work on anything at all.
+    sparse_core_watts: float  # And while its SparseCores do.
+    flop_picojoules: float  # Of the MXUs, in bf16.
+    vector_picojoules: float  # For an op on 32 bits.
+    hbm_picojoules: float  # These two are for a byte.
+    link_picojoules: float
+    host_watts: float  # Of a whole machine but for its chips, with its network and its fans.
 
     @property
     def dimensions(self) -> int:
@@ -105,6 +117,10 @@ class Chip:
     @property
     def cores_per_device(self) -> int:
         return self.cores // self.devices
+
+    @property
+    def sparse_cores_per_device(self) -> int:
+        return -(-self.sparse_cores // self.devices)
 
     def storage_seconds(self, size: float) -> float:
         """To read or write so many bytes of a checkpoint, through its host and the network."""
@@ -151,6 +167,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "_microseconds": (0, 10_000_000),
     "_nanoseconds": (0, 10_000_000_000),
     "_seconds": (0, 1_000_000),
+    "_watts": (0, 100_000),
+    "_picojoules": (0, 10_000),
     "_slots": (0.001, 10_000),
     "_share": (0.001, 1),
     "_speedup": (0.001, 1000),

@@ -204,6 +204,7 @@ class Slice:
             "num_slices": self.num_slices,
             "device_kind": self.chip.device_kind,
             "hbm_bytes_per_device": self.chip.hbm_bytes,
+            "power": self.chip.power,
         }
 
     def to_json(self) -> str:

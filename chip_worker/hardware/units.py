@@ -10,3 +10,10 @@ def format_time(seconds: float) -> str:
         if seconds >= size:
             return f"{seconds / size:.2f} {unit}"
     return f"{seconds * 1e6:.1f} us"
+
+
+def format_energy(joules: float) -> str:
+    for unit, size in (("MJ", 1e6), ("kJ", 1e3), ("J", 1), ("mJ", 1e-3)):
+        if joules >= size:
+            return f"{joules / size:.2f} {unit}"
+    return f"{joules * 1e6:.1f} uJ"

@@ -17,7 +17,7 @@ class Kind(enum.Enum):
     MATMUL = enum.auto()
     ARRAY = enum.auto()  # Any other function of whole arrays, such as a sort.
     COLLECTIVE = enum.auto()
-    EXCHANGE = enum.auto()  # A collective whose sizes are data. The core waits for it.
+    EXCHANGE = enum.auto()  # A collective whose sizes are data.
     COPY = enum.auto()  # The same elements, in other memory.
     START = enum.auto()  # It begins the transfer in its region, and the core goes on.
     DONE = enum.auto()  # It waits for a start's results. That start's operands may follow those.
@@ -53,6 +53,7 @@ class Unit(enum.Enum):
     MXU = enum.auto()
     DMA = enum.auto()
     LINKS = enum.auto()
+    SPARSE_CORES = enum.auto()
     HOST = enum.auto()
 
 

@@ -9,11 +9,12 @@ types, and returns one or a list of several. There are three exceptions:
 """
 
 from chip_worker.ir.program import Op
-from chip_worker.ir.traits import Effects, Kind, Traits
+from chip_worker.ir.traits import Effects, Kind, Traits, Unit
 from chip_worker.ops import (
     collectives,
     control,
     elementwise,
+    embeddings,
     indexing,
     movement,
     mxu,
@@ -27,6 +28,7 @@ OPS: dict[str, Traits] = {
     **collectives.OPS,
     **control.OPS,
     **elementwise.OPS,
+    **embeddings.OPS,
     **indexing.OPS,
     **movement.OPS,
     **mxu.OPS,
@@ -54,6 +56,11 @@ def is_control_flow(op: Op) -> bool:
 def is_steered(op: Op) -> bool:
     """Whether the values of some small operands, its tables, decide how much work it is."""
     return kind(op) in (Kind.EXCHANGE, Kind.PALLAS)
+
+
+def is_offloaded(op: Op) -> bool:
+    """Whether the SparseCores run it beside the core."""
+    return traits(op).unit is Unit.SPARSE_CORES or "on_sparse_cores" in op.attributes
 
 
 def is_pure(op: Op) -> bool:

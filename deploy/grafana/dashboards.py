@@ -350,13 +350,15 @@ def pod_panels():
     yield per_chip("HBM used", "Arrays that stay between programs.", "bytes", "hbm_used_bytes")
     yield per_chip("HBM bandwidth", MODELLED, SHARE, "hbm_bandwidth_utilization_ratio")
     yield per_chip("VMEM peak", "The largest recent kernel's tiles.", "bytes", "vmem_peak_bytes")
+    power = "Modelled, without the host's. It is assumed for generations other than v3 and v4."
+    yield per_chip("Power", power, "watt", "power_watts")
     compilations = {
         f"60 * {rate('podsim_compilations_total', POD)}": "all",
         f"60 * {rate('podsim_recompilations_total', POD)}": "repeated",
     }
-    yield graph("Compilations", "In each minute of wall-clock time.", "cpm", compilations)
+    yield graph("Compilations", "In each minute of wall-clock time.", "cpm", compilations, 8)
     slowdown = {f"1 / ({rate('podsim_modelled_seconds_total', POD)} > 0)": "times slower"}
-    yield graph("Emulation slowdown", "Wall-clock time over modelled time.", "short", slowdown)
+    yield graph("Emulation slowdown", "Wall-clock time over modelled time.", "short", slowdown, 8)
 
 
 def interconnect_panels():

@@ -1,15 +1,14 @@
 """What a framework may ask about a compiled program, for one device and under XLA's names."""
 
-from pod_controller.reporting.programs import ProgramRecord
 from pod_proto.compiler_pb2 import Compiled, MemoryPlan
+
+_COSTS = {"flops": "flops", "bytes accessed": "hbm_bytes", "optimal_seconds": "seconds"}
 
 
 def costs(compiled: Compiled) -> dict[str, float]:
-    program = ProgramRecord(compiled).to_report(limit=0)
     return {
-        "flops": program.flops,
-        "bytes accessed": program.hbm_traffic_bytes,
-        "optimal_seconds": program.seconds,
+        name: sum(part.assumed_count * getattr(part, field) for part in compiled.parts)
+        for name, field in _COSTS.items()
     }
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from chip_worker.ir.program import Block, Op, Space
 from chip_worker.ir.traits import Kind
 from chip_worker.ops import collectives, kind
-from pod_controller.compiler.analysis import buffers, origins, peak_arrays, ram, vmem
+from pod_controller.compiler.analysis import buffers, graph, origins, peak_arrays, ram, vmem
 from pod_controller.compiler.analysis.memory import Memory
-from pod_controller.compiler.cost import network
+from pod_controller.compiler.cost import energy, network
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.cost.work import Remote, Work
 from pod_controller.compiler.timing import timing, trace
@@ -80,9 +80,10 @@ def describe_part(part: Part, levels: Mapping[Op, int], target: Target) -> compi
         message.mxu_seconds += times * span.work.mxu_seconds
         message.vector_seconds += times * span.work.vector_seconds
         message.hbm_bytes += times * span.work.hbm_bytes
+        message.joules += times * energy.of_work(span.work, target.chip)
         if remote := span.work.remote:
             sent.append((remote.links, times))
-            message.collectives.append(_remote_dmas(span.op, remote, times))
+            message.collectives.append(_remote_dmas(graph.main_op(span.op), remote, times))
         if not span.transfer:
             continue
         op = buffers.transfer_of(span.op)
@@ -93,6 +94,9 @@ def describe_part(part: Part, levels: Mapping[Op, int], target: Target) -> compi
             message.pcie_bytes += times * span.transfer.bytes
     for (chip, neighbour), size in target.network.link_bytes(sent).items():
         message.links.add(chip=chip, neighbour=neighbour, bytes=size)
+    on_links = sum(times * transfer.bytes for transfer, times in sent) / target.partitions
+    message.joules += energy.of_links(on_links, target.chip)
+    message.joules += energy.of_core(message.seconds - message.exposed_seconds, target.chip)
     return message
 
 
@@ -117,7 +121,7 @@ def _kernels(timeline: Timeline) -> list[compiler_pb2.Part.Kernel]:
     for span, times in timeline.walk():
         if not times or not (span.own_seconds or span.work.hbm_bytes):
             continue
-        main, unit = trace.main_op(span.op), span.work.unit
+        main, unit = graph.main_op(span.op), span.work.unit
         recomputed = bool(span.op.get("recomputed") or main.get("recomputed"))
         for source, name, share in _lines(span, main):
             key = source, name, unit, recomputed

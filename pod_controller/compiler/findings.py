@@ -163,6 +163,8 @@ def _undonated(compiled: Compiled, main: Block, slice_: Slice) -> Iterator[Findi
         for at, result in enumerate(op.results):
             before = op.operands if kind(op) is Kind.ELEMENTWISE else ()
             before = op.operands[at : at + 1] if traits(op).aliasing is Aliasing.UPDATES else before
+            if kind(op) is Kind.EXCHANGE and "updates" in op.attributes:
+                before = (op.operands[op["updates"][at]],)
             if is_control_flow(op):
                 before = tuple(value for value in op.operands if value.shape == result.shape)
             updates[result] = {place for value in before for place in updates[value]}

@@ -17,7 +17,14 @@ _LAYOUT = re.compile(
 def shard_of(port: Port) -> Value:
     """One device's piece of a parameter or a result, in its layout."""
     shard = encoding.decode_type(port.shard)
+    if is_linear(port):  # Then it has next to no padding, as in the layout that pads the least.
+        return shard
     return Value(shard.dtype, shard.shape, tuple(port.layout.minor_to_major))
+
+
+def is_linear(port: Port) -> bool:
+    """Whether its rows lie one after another, as in the SparseCores' tables."""
+    return [list(tile.sides) for tile in port.layout.tiles] == [[layouts.SUBLANES]]
 
 
 def tiled(value: Value) -> TiledLayout:

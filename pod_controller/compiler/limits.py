@@ -1,9 +1,9 @@
-"""The Pallas kernels that a TPU's compiler would refuse, for the memory that they take."""
+"""What a TPU's compiler would refuse, for the cores or the memory that it needs."""
 
 from collections.abc import Iterator
 
 from chip_worker.errors import Code, PodError, used_at
-from chip_worker.hardware import Chip, format_bytes
+from chip_worker.hardware import Chip, format_bytes, generations
 from chip_worker.ir.program import Op
 from chip_worker.mosaic.signature import Signature, describe
 from pod_controller.compiler.analysis.pallas import footprint
@@ -11,6 +11,16 @@ from pod_controller.compiler.analysis.pallas.footprint import Held
 from pod_proto.compiler_pb2 import Finding
 
 _MIB = 2**20
+
+
+def require_sparse_cores(what: str, source: str, chip: Chip) -> None:
+    if not chip.sparse_cores:
+        able = ", ".join(name for name, each in generations().items() if each.sparse_cores)
+        raise PodError(
+            Code.INVALID_ARGUMENT,
+            f"{what}{used_at(source)} needs SparseCores, and {chip.generation} has none that JAX "
+            f"can use. Choose a slice of {able}, or use jnp.take and .at[].add on the TensorCore.",
+        )
 
 
 def check_cores(call: Op, chip: Chip) -> None:

@@ -78,6 +78,7 @@ PASSES: list[Pass] = [
     _in_every_block(loops.update_in_place),
     frequencies.find_frequencies,
     windowed.window_collectives,
+    _in_every_block(sparse_cores.offload_marked_ops),
     layout.assign_layouts,
     results.copy_shared_results,
     _in_every_block(combine.combine_gathers),
@@ -89,6 +90,7 @@ PASSES: list[Pass] = [
     order.order_for_memory,
     recompute.recompute_to_fit,
     _in_every_block(sparse_cores.offload_gathers),
+    _in_every_block(sparse_cores.copy_live_tables),
     schedule.schedule,
     stacks.make_stacks_early,
     spaces.keep_on_chip,
@@ -127,9 +129,7 @@ def complete(compiled: Compiled, imported: Block, slice_: Slice) -> None:
     if slice_.faults or (busy and compiled.power_share != slice_.chip.power_share):
         target = target_of(compiled, slice_, compiled.power_share)
         parts = Timer(target).parts(plan)
-    levels = memory.levels(plan)
-    for op in plan.ops:
-        levels[op] += memory.constant_bytes
+    levels = memory.program_levels(plan)
 
     compiled.program = encoding.encode(plan)
     compiled.memory.CopyFrom(accounts.describe_memory(plan, memory, compiled.parameters))

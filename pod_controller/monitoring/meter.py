@@ -123,6 +123,7 @@ class Meter:
             "vector": part.vector_seconds,
             "hbm_bytes": part.hbm_bytes,
             "flops": part.flops,
+            "joules": part.joules,
         }
         for device in program.devices:
             self._fresh.raise_peak(("vmem", device), program.vmem_bytes)

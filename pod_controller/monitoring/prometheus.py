@@ -12,6 +12,7 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from chip_worker.hardware import generations
 from pod_controller.monitoring.snapshot import Monitor
 
 _DEADLINE_SECONDS = 30
@@ -49,6 +50,7 @@ _METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
             "mxu": ("chip_mxu_utilization_ratio", "Share of modelled time at the MXUs' peak."),
             "vector": ("chip_vector_utilization_ratio", "Share of modelled time in vector ops."),
             "flops": ("chip_flops_total", "Operations of matmuls and convolutions."),
+            "watts": ("chip_power_watts", "Modelled power, without the host's."),
             "hbm_used": ("chip_hbm_used_bytes", "Padded bytes of the arrays in HBM."),
             "hbm_total": ("chip_hbm_total_bytes", "The size of the HBM."),
             "hbm_peak": ("chip_hbm_peak_ratio", "Recent peak of the fuller device's HBM."),
@@ -94,7 +96,7 @@ _METRICS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, str]]]] = {
 
 # Tables whose rows are described by labels alone.
 _INFO = {
-    "pod": ("pod_info", ("slice", "generation", "topology"), "The slice that the pod emulates."),
+    "pod": ("pod_info", ("slice", "generation", "topology", "power"), "The emulated slice."),
     "chips": ("chip_info", ("chip", *_POSITION), "Where the chip is."),
     "placed_links": (
         "link_info",
@@ -115,10 +117,6 @@ _GKE = {
     "memory_used": ("hbm_used", 1, "Bytes of HBM in use."),
     "memory_total": ("hbm_total", 1, "Bytes of HBM."),
 }
-
-# GKE's names for the generations that do not follow its pattern.
-_GKE_MODELS = {"v4": "tpu-v4-podslice", "v5e": "tpu-v5-lite-podslice", "tpu7x": "tpu7x"}
-
 
 Series = tuple[tuple[tuple[str, ...], float], ...]  # Label values and a value for each.
 
@@ -198,7 +196,7 @@ def _own_metrics(snapshot: dict[str, Any]) -> Iterator[bytes]:
 
 def _gke_metrics(snapshot: dict[str, Any], serial_number: int) -> Iterator[bytes]:
     (slice_,) = snapshot["pod"]
-    model = _GKE_MODELS.get(slice_["generation"], f"tpu-{slice_['generation']}-slice")
+    model = generations()[slice_["generation"]].gke_model
     labels = ("accelerator_id", "make", "model", "tpu_topology")
     rows = [
         ((f"{serial_number}-{chip['chip']}", "cloud-tpu", model, slice_["topology"]), chip)

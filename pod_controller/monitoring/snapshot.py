@@ -59,6 +59,7 @@ class Monitor:
             "slice": slice_.name,
             "generation": slice_.chip.generation,
             "topology": "x".join(map(str, slice_.topology)),
+            "power": slice_.chip.power,
             "modelled_seconds": lifetime,
             "queued": states.count("queued"),
             "running": states.count("running"),
@@ -112,6 +113,7 @@ class Monitor:
                 name: _share(recent.sums[name, device], seconds)
                 for name in ("busy", "mxu", "vector")
             },
+            "watts": _share(recent.sums["joules", device], seconds),
             "hbm_bandwidth": _share(hbm_seconds, seconds),
             "hbm_used": hbm.used,
             "hbm_total": hbm.capacity,
@@ -132,6 +134,7 @@ class Monitor:
         for name in ("hbm_peak", "vmem_peak"):
             row[name] = max(each[name] for each in own)
         is_up, replacements = bool(self._fleet.chips[chip].address), self._fleet.replacements[chip]
+        row["watts"] = self.slice.chip.idle_watts + sum(x["watts"] for x in own) if is_up else 0
         return row | {"chip": chip, "up": is_up, "replacements": replacements, "job_id": job}
 
     def _link(self, ends: tuple[int, int], total: Usage, recent: Usage, seconds: float) -> Row:

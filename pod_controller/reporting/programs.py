@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 
-from chip_worker.hardware import LinkFaults
+from chip_worker.hardware import LinkFaults, Slice
 from pod_controller.reporting import breakdown
 from pod_controller.runtime.kernels import KernelParts, blend
 from pod_controller.runtime.shards import Executable
@@ -69,10 +69,17 @@ class ProgramRecord:
             total += count * getattr(part, field)
         return total
 
-    def to_report(self, limit: int) -> report.Program:
-        """The mean execution, on devices that have `limit` bytes of HBM."""
-        memory, runs = self.compiled.memory, self._mean_runs()
+    @property
+    def _devices(self) -> float:
+        """Those that work in an execution."""
+        side_by_side = self._starts.total() / self._executions if self._executions else 1
+        return side_by_side * len(self.compiled.devices)
+
+    def to_report(self, slice_: Slice) -> report.Program:
+        """The mean execution."""
+        memory, runs, limit = self.compiled.memory, self._mean_runs(), slice_.chip.hbm_bytes
         seconds = self._total("seconds", runs)
+        idling = seconds * slice_.chips * slice_.chip.idle_watts
         return report.Program(
             name=self.compiled.name,
             executions=self._executions,
@@ -80,6 +87,7 @@ class ProgramRecord:
             exposed_comm_seconds=self._total("exposed_seconds", runs),
             flops=round(self._total("flops", runs)),
             mxu_utilization=self._total("mxu_seconds", runs) / seconds if seconds else 0.0,
+            joules=idling + self._devices * self._total("joules", runs),
             hbm_traffic_bytes=round(self._total("hbm_bytes", runs)),
             host_traffic_bytes=round(self._total("pcie_bytes", runs)),
             argument_bytes=memory.argument_bytes,

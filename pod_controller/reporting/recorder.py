@@ -90,7 +90,7 @@ class Recorder(Listener):
 
     def to_report(self) -> report.Report:
         records = self._users_records()
-        programs = [record.to_report(self._slice.chip.hbm_bytes) for record in records]
+        programs = [record.to_report(self._slice) for record in records]
         foreseen = [x for purpose, x in self._foreseen.items() if purpose not in self._overflows]
         others = [*self._overflows.values(), *foreseen, *self._lone_arrays.values()]
         ranked = findings.rank([x.compiled for x in records], programs, others, self._slice)

@@ -657,6 +657,7 @@ class Part(_message.Message):
     ASSUMED_SHARE_FIELD_NUMBER: _builtins.int
     ASSUMPTION_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    JOULES_FIELD_NUMBER: _builtins.int
     assumed_count: _builtins.float
     """In an estimate."""
     seconds: _builtins.float
@@ -673,6 +674,8 @@ class Part(_message.Message):
     """How often it is taken to run, each time that its loop or branch does."""
     assumption: _builtins.str
     """Which says so."""
+    joules: _builtins.float
+    """Beyond what an idle chip takes."""
     @_builtins.property
     def collectives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Collective]: ...
     @_builtins.property
@@ -698,10 +701,11 @@ class Part(_message.Message):
         assumed_share: _builtins.float = ...,
         assumption: _builtins.str = ...,
         kernels: _abc.Iterable[Global___Part.Kernel] | None = ...,
+        joules: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_count", b"assumed_count", "assumed_share", b"assumed_share", "assumption", b"assumption", "collectives", b"collectives", "exposed_seconds", b"exposed_seconds", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "kernels", b"kernels", "links", b"links", "mxu_seconds", b"mxu_seconds", "pcie_bytes", b"pcie_bytes", "seconds", b"seconds", "timeline", b"timeline", "vector_seconds", b"vector_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_count", b"assumed_count", "assumed_share", b"assumed_share", "assumption", b"assumption", "collectives", b"collectives", "exposed_seconds", b"exposed_seconds", "flops", b"flops", "hbm_bytes", b"hbm_bytes", "joules", b"joules", "kernels", b"kernels", "links", b"links", "mxu_seconds", b"mxu_seconds", "pcie_bytes", b"pcie_bytes", "seconds", b"seconds", "timeline", b"timeline", "vector_seconds", b"vector_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

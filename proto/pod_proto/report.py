@@ -25,6 +25,7 @@ class SliceDescription:
     num_slices: int
     device_kind: str
     hbm_bytes_per_device: int
+    power: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Program:
     exposed_comm_seconds: float
     flops: int
     mxu_utilization: float
+    joules: float
     hbm_traffic_bytes: int
     host_traffic_bytes: int
     argument_bytes: int

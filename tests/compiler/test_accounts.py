@@ -12,7 +12,7 @@ from jax import lax
 import podsim
 from chip_worker.hardware import format_time, parse_slice
 from chip_worker.ir import text
-from compiling import MIB, array, mesh_of, plan, request_of, target_of
+from compiling import MIB, array, mesh_of, plan, request_of, slice_with, target_of
 from pod_controller.compiler import accounts, worker
 from pod_controller.compiler.analysis import vmem
 from pod_controller.compiler.analysis.memory import Memory
@@ -32,7 +32,7 @@ SIDE = 4096
 
 
 def program_of(compiled):
-    return ProgramRecord(compiled).to_report(1 << 40)
+    return ProgramRecord(compiled).to_report(slice_with("v5e-4", hbm_gib=1024))
 
 
 def reported(function, *arguments, **options):
@@ -96,12 +96,12 @@ def random_program(seed):
 def test_the_lists_of_any_program_add_up_however_often_its_parts_run(seed):
     compiled = random_program(seed)
     record = ProgramRecord(compiled)
-    assert_adds_up(record.to_report(0))
+    assert_adds_up(record.to_report(slice_with("v5e-4")))
     random = np.random.default_rng(seed)
     for _ in range(3):
         counts = {at: int(random.integers(5)) for at in range(1, len(compiled.parts))}
         record.note_success(Timing(compiled), {0: 1, **counts}, {})
-    assert_adds_up(record.to_report(0))
+    assert_adds_up(record.to_report(slice_with("v5e-4")))
     chip = parse_slice(SLICES[seed % len(SLICES)]).chip
     memory = compiled.memory
     assert memory.vmem_bytes <= memory.vmem_peak_bytes <= chip.vmem_bytes + chip.cmem_mib * MIB
@@ -128,7 +128,7 @@ def test_kernels_add_up_over_executions_with_and_without_faults():
     record = ProgramRecord(compiled)
     for timing in (Timing(compiled), slow):
         record.note_success(timing, {0: 1}, {})
-    program = record.to_report(0)
+    program = record.to_report(slice_with("v5e-4"))
     assert program.seconds > program_of(compiled).seconds
     assert {kernel.name: kernel.count for kernel in program.kernels}["all_reduce"] == 1
     assert_adds_up(program)
@@ -261,7 +261,7 @@ def recomputing_report(limit=1 << 40):
         memory=accounts.describe_memory(main, memory, [Port(name="x['<i>']")]),
         parts=[accounts.describe_part(part, memory.levels(main), target)],
     )
-    programs = [ProgramRecord(compiled).to_report(limit)]
+    programs = [ProgramRecord(compiled).to_report(slice_with("v5e-1", hbm_gib=limit / 2**30))]
     description = report.SliceDescription(**slice_.to_dict())
     return podsim.Report(description, programs, findings.rank([compiled], programs, [], slice_))
 

@@ -10,7 +10,7 @@ from jax.interpreters.mlir import make_ir_context
 from jax.sharding import AbstractMesh, AxisType
 
 from chip_worker.errors import PodError
-from chip_worker.hardware import parse_slice
+from chip_worker.hardware import generations, parse_slice
 from chip_worker.ir import encoding
 from chip_worker.ops import collectives
 from pod_controller.compiler import worker
@@ -73,7 +73,7 @@ def test_a_depthwise_convolution_and_its_gradients_move_only_the_kernel(spec):
 
 def import_text(text, partitions=1):
     with make_ir_context():
-        return importer.import_module(ir.Module.parse(text), Grid(partitions))
+        return importer.import_module(ir.Module.parse(text), Grid(partitions), generations()["v5e"])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 from jax import lax
 
-from compiling import array, mesh_of, plan
+from compiling import array, mesh_of, plan, slice_with
 from pod_controller.reporting.programs import ProgramRecord
 
 MESH = mesh_of(a=4)
@@ -23,7 +23,9 @@ STACKED = array(LAYERS, WIDTH, WIDTH, dtype="f4", mesh=MESH, spec=(None, "a"))
 
 
 def reported(function, *arguments):
-    return ProgramRecord(plan(function, *arguments, slice="v5e-4").compiled).to_report(0)
+    return ProgramRecord(plan(function, *arguments, slice="v5e-4").compiled).to_report(
+        slice_with("v5e-4")
+    )
 
 
 def marks(rows):

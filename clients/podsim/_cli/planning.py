@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,12 +13,13 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from chip_worker.hardware import brief, format_bytes, format_time, parse_slice
-from podsim._cli import models, options
+from chip_worker.hardware import brief, parse_slice
+from podsim._cli import models, options, plan_table
 from podsim._cli.options import DOES_NOT_FIT, SLICE, AsJson, ChipFile, NumSlices
+from podsim._cli.plan_table import Row
 from podsim._connection.controller import say
 from podsim._errors import PodsimError
-from podsim._plan import failures
+from podsim._plan import failures, footprint
 from podsim._render import frontier
 
 if TYPE_CHECKING:
@@ -26,32 +27,7 @@ if TYPE_CHECKING:
 
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _MOST_TOKENS = 1e21
-
-Row = dict[str, Any]
-
-# A column's heading, its field, and how that is shown. One is left out if no row has the field.
-_COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
-    ("slice", "slice", str),
-    ("mesh", "mesh", lambda mesh: ",".join(f"{x}={y}" for x, y in mesh.items()) or "data=1"),
-    ("remat", "options", str),
-    ("batch", "batch", "{:,}".format),
-    ("first token", "ttft_seconds", format_time),
-    ("each token", "tpot_seconds", format_time),
-    ("step", "seconds", format_time),
-    ("tokens/s", "tokens_per_second", "{:,.0f}".format),
-    ("MXU", "mxu_utilization", "{:.0%}".format),
-    ("HBM free", "hbm_headroom_bytes", format_bytes),
-    ("limit", "limit", str),
-    ("$/step", "dollars_per_step", "{:.3g}".format),
-    ("$/M tokens", "dollars_per_million_tokens", "{:.3g}".format),
-    ("by cost", "cost_rank", str),
-    ("days", "days", "{:,.1f}".format),
-    ("$", "dollars", "{:,.0f}".format),
-    ("save every", "checkpoint_every", "{:,}".format),
-    ("goodput", "goodput", "{:.1%}".format),
-    ("days with failures", "days_with_failures", "{:,.1f}".format),
-    ("$ with failures", "dollars_with_failures", "{:,.0f}".format),
-]
+_MOST_PUE = 10
 
 
 def _for_serving(metavar: str, text: str, *names: str, **bounds: Any) -> Any:
@@ -70,7 +46,7 @@ def plan(
         typer.Option(metavar="bf16|fp8|int8", help="Of the matmuls. Repeatable for training."),
     ] = None,
     tokens: Annotated[
-        str | None, typer.Option(metavar="N", help="Add the days and dollars for so many, as 15T.")
+        str | None, typer.Option(metavar="N", help="Add days, dollars and MWh for so many, as 15T.")
     ] = None,
     failure_rates: Annotated[
         str | None,
@@ -79,6 +55,16 @@ def plan(
     restart_seconds: Annotated[
         float, typer.Option(metavar="S", min=0, max=1e7, help="With --tokens: after each failure.")
     ] = failures.RESTART_SECONDS,
+    grid: Annotated[
+        str | None,
+        typer.Option(metavar="REGION", help="With --tokens: as us-east5, or g of CO2e for a kWh."),
+    ] = None,
+    pue: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X", help="With --tokens: the data centre's power over its machines'."
+        ),
+    ] = None,
     serve: Annotated[bool, typer.Option("--serve", help="Plan serving, and not training.")] = False,
     prompt_len: Annotated[int | None, _for_serving("N", "a prompt's tokens.", min=1)] = None,
     output_len: Annotated[int | None, _for_serving("N", "an answer's tokens.", min=1)] = None,
@@ -101,9 +87,10 @@ def plan(
         tuple(dict.fromkeys(precision or ["bf16"])),
     )
     prices = plans.prices_with(models.pairs(",".join(price), float, "v5p=2.9") if price else None)
-    rates = _rates(failure_rates)
     if not tokens:
-        models.refuse("--tokens", failure_rates=failure_rates)
+        models.refuse("--tokens", failure_rates=failure_rates, grid=grid, pue=pue)
+    rates, grid, pue = _rates(failure_rates), grid or footprint.GRID, _pue(pue)
+    grams = footprint.grams_per_kwh(grid)
     config = load_config(model)
     work: Any
     if serve and prompt_len and output_len:
@@ -130,8 +117,9 @@ def plan(
         say(f"note: {note}")
     breadth = 2 if serve else 3  # A server's layers are unrolled, and so take longer to compile.
     families = functools.partial(search.doublings, num_slices=num_slices, chip_file=chip)
+    dollars = plans.in_dollars(prices)
     try:
-        found = search.search(work, slices, families, prices, _progress, breadth)
+        found = search.search(work, slices, families, dollars, _progress, breadth)
     except search.NothingFits as error:
         say(str(error))
         if as_json:
@@ -140,22 +128,32 @@ def plan(
     rows = list(map(_fields, found))
     if report:
         options.write_report(report, frontier.render(model, rows, list(map(_fields, work.points))))
-    if not serve:
-        for row, each in zip(rows, found, strict=True):
-            row |= _totals(each, found, total and total / (work.batch * work.length))
-            slice_ = parse_slice(each.slice, num_slices, chip)
-            if total:
-                state = each.report.programs[0].argument_bytes
-                row |= _with_failures(
-                    row, failures.outlook(slice_, each.seconds, state, rates, restart_seconds)
-                )
-            row["maxtext"] = maxtext.command(work, each, slice_)
+    used = [parse_slice(each.slice, num_slices, chip) for each in found]
+    for row, each, slice_ in zip(rows, found, used, strict=True):
+        known = prices.get(slice_.chip.generation)
+        row["price"] = known and known._asdict()
+        if serve:
+            continue
+        row |= {"cost_rank": _cost_rank(each, found), "power": slice_.chip.power}
+        if total:
+            steps, state = (
+                total / (work.batch * work.length),
+                each.report.programs[0].argument_bytes,
+            )
+            seconds, cost = steps * each.seconds, each.dollars_per_step
+            row |= {"days": seconds / 86400, "dollars": cost and steps * cost}
+            row |= footprint.footprint(slice_, steps * each.joules, seconds, pue, grams)._asdict()
+            outlook = failures.outlook(slice_, each.seconds, state, rates, restart_seconds)
+            row |= _with_failures(row, outlook)
+        row["maxtext"] = maxtext.command(work, each, slice_)
     if as_json:
         print(json.dumps(rows, indent=2))
         return
-    _print_rows(rows)
-    print(f"Times are modelled. Prices are on-demand ones of {plans.PRICE_DATE}, or --price.")
+    chips = dict.fromkeys(slice_.chip for slice_ in used)
+    plan_table.print_rows(rows)
+    plan_table.print_prices(chips, prices)
     if total:
+        plan_table.print_energy(chips, pue, grid, grams)
         print(
             f"Each day {rates.hosts:g}% of hosts, {rates.cables:g}% of cables and "
             f"{rates.switches:g}% of switches fail, and a restart takes {restart_seconds:g} s."
@@ -190,14 +188,16 @@ def _fields(plan: Any) -> Row:
     return {x.name: getattr(plan, x.name) for x in dataclasses.fields(plan) if x.name != "report"}
 
 
-def _totals(plan: "Plan", plans: "list[Plan]", steps: float | None) -> Row:
-    cost = plan.dollars_per_step
-    row: Row = {
-        "cost_rank": cost and 1 + sum((x.dollars_per_step or math.inf) < cost for x in plans)
-    }
-    if steps:
-        row |= {"days": steps * plan.seconds / 86400, "dollars": cost and steps * cost}
-    return row
+def _cost_rank(plan: "Plan", plans: "list[Plan]") -> int | None:
+    if not (cost := plan.dollars_per_step):
+        return None
+    return 1 + sum((each.dollars_per_step or math.inf) < cost for each in plans)
+
+
+def _pue(given: float | None) -> float:
+    if given is not None and not 1 <= given <= _MOST_PUE:
+        raise PodsimError(f"--pue takes a ratio from 1 to {_MOST_PUE}, as 1.56, not {given:g}.")
+    return given or footprint.PUE
 
 
 def _rates(text: str | None) -> failures.Rates:
@@ -220,13 +220,3 @@ def _with_failures(row: Row, outlook: failures.Outlook) -> Row:
         for name in ("days", "dollars")
     }
     return outlook._asdict() | slower
-
-
-def _print_rows(rows: list[Row]) -> None:
-    for row in (row for row in rows if "remat" in row):
-        words = [f"--{name} {','.join(row[name])}" for name in ("save", "offload") if row[name]]
-        words += [f"--precision {row['precision']}"] if row["precision"] != "bf16" else []
-        row["options"] = " ".join([row["remat"], *words])
-    columns = [column for column in _COLUMNS if column[1] in rows[0]]
-    cells = [["-" if row[x] is None else show(row[x]) for _, x, show in columns] for row in rows]
-    options.print_table([heading for heading, _, _ in columns], cells)

@@ -10,7 +10,6 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,7 +20,8 @@ from chip_worker.hardware import Chip
 # JAX keeps this in the keys of its caches, so a function is traced again for another chip.
 _device = jax.make_user_context()
 
-_KERNELS = Path(jax.__file__).parent / "experimental" / "pallas"
+# These only read a device's kind. Any other caller may want to use the devices.
+_ASKING_THE_KIND = ("jax.experimental.pallas.", "jax_tpu_embedding.sparsecore.utils.")
 
 
 @contextlib.contextmanager
@@ -44,8 +44,8 @@ def _install() -> None:
 
     @functools.wraps(real_devices)
     def devices(*arguments: Any, **options: Any) -> Any:
-        """JAX's own kernels only read the kind. Any other caller may want to use the devices."""
-        if _device.value and Path(sys._getframe(1).f_code.co_filename).is_relative_to(_KERNELS):
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if _device.value and caller.startswith(_ASKING_THE_KIND):
             return [_device.value]
         return real_devices(*arguments, **options)
 

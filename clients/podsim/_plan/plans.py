@@ -4,15 +4,20 @@ import dataclasses
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
+from typing import NamedTuple
 
 from chip_worker.hardware import Slice, brief, generations
 from podsim._errors import PodsimError
 from podsim._report import Report
 
 _PRICES = tomllib.loads(resources.files(__package__).joinpath("prices.toml").read_text())
-PRICE_DATE = str(_PRICES["date"])
 
 _MOST_DOLLARS = 1_000_000  # For a chip-hour.
+
+
+class Price(NamedTuple):
+    dollars: float  # For a chip-hour.
+    source: str  # The cloud and the date.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Plan:
     hbm_headroom_bytes: int
     limit: str
     dollars_per_step: float | None
+    joules: float
     report: Report = dataclasses.field(repr=False)
 
     @property
@@ -57,14 +63,19 @@ class ServingPlan:
         return self.dollars_per_million_tokens or float("inf"), -self.tokens_per_second
 
 
-def prices_with(overrides: Mapping[str, float] | None) -> dict[str, float]:
+def prices_with(overrides: Mapping[str, float] | None) -> dict[str, Price]:
     for name, dollars in (overrides or {}).items():
         if name not in generations() or not 0 < dollars <= _MOST_DOLLARS:
             raise PodsimError(
                 f"A price is a positive number up to {_MOST_DOLLARS:,} for one of "
                 f"{', '.join(generations())}, and not {name}={brief(dollars)}."
             )
-    return {**_PRICES["dollars"], **(overrides or {})}
+    given = {name: Price(dollars, "--price") for name, dollars in (overrides or {}).items()}
+    return {name: Price(**entry) for name, entry in _PRICES.items()} | given
+
+
+def in_dollars(prices: Mapping[str, Price]) -> dict[str, float]:
+    return {name: price.dollars for name, price in prices.items()}
 
 
 def describe(
@@ -91,5 +102,6 @@ def describe(
         hbm_headroom_bytes=program.hbm_limit_bytes - program.peak_hbm_bytes,
         limit=max(times, key=times.__getitem__),
         dollars_per_step=price and price * slice_.chips * program.seconds / 3600,
+        joules=program.joules,
         report=report,
     )

@@ -45,7 +45,8 @@ def plan(
         raise PodsimError("Give at least one slice, as in slices=['v5e-64'].")
     with tensorflow.widths(step):
         step, state, batch = tensorflow.for_job(step, state, batch)
-        work, costs = _Step(step, submission.Request(state, batch)), plans.prices_with(prices)
+        work = _Step(step, submission.Request(state, batch))
+        costs = plans.in_dollars(plans.prices_with(prices))
         return search.search(work, asked, lambda name: search.doublings(name, num_slices), costs)
 
 

@@ -10,7 +10,7 @@ from pod_proto.report import Program, Report
 from pod_proto.trace_pb2 import Trace
 from podsim._render import page, timeline, top_lines
 from podsim._render.page import label, shape, svg
-from podsim._render.summary import summarize
+from podsim._render.summary import describe_energy, summarize
 from podsim._render.timeline import CORE, Event
 from podsim._render.words import name_of
 
@@ -34,7 +34,7 @@ def render(report: Report, content: bytes) -> str:
     )
     body: list[str] = []
     if report.programs and trace.programs:
-        body += _program(report.programs[0], trace)
+        body += _program(report, trace)
     if report.programs:
         body += _tables(report.programs[0])
     body += [
@@ -45,8 +45,9 @@ def render(report: Report, content: bytes) -> str:
     return page.whole(name_of(report.slice), body)
 
 
-def _program(program: Program, trace: Trace) -> Iterator[str]:
+def _program(report: Report, trace: Trace) -> Iterator[str]:
     """The one that takes most of the time."""
+    program = report.programs[0]
     named = [each for each in trace.programs if each.name == program.name] or trace.programs
     timelines = (timeline.events_of(each, _SPANS) for each in named)
     events, length = min(timelines, key=lambda each: abs(each[1] - program.seconds))
@@ -58,6 +59,8 @@ def _program(program: Program, trace: Trace) -> Iterator[str]:
         f"{format_bytes(program.peak_hbm_bytes)} of {format_bytes(program.hbm_limit_bytes)}, and "
         + ("fits." if program.fits else "DOES NOT FIT.")
     )
+    if program.joules:
+        yield f" It takes {escape(describe_energy(program, report.slice))}."
     legend = "".join(f'<i style="background:{x}"></i>{name}' for name, x in _COLOURS.items())
     yield f"<h2>Timeline <small>{legend}</small></h2>{_lanes(events, length)}"
     yield "<small>A long loop is drawn as one stretched turn. Hover for the source line.</small>"

@@ -4,8 +4,8 @@ import collections
 import math
 from collections.abc import Callable, Iterator
 
-from chip_worker.hardware import format_bytes, format_time
-from pod_proto.report import OVERFLOWS, Collective, Program, Report, Sharding
+from chip_worker.hardware import format_bytes, format_energy, format_time
+from pod_proto.report import OVERFLOWS, Collective, Program, Report, Sharding, SliceDescription
 from podsim._render import top_lines
 from podsim._render.words import counted, name_of
 
@@ -30,7 +30,7 @@ def summarize(report: Report) -> str:
         largest += [each for each in _commonest(report.programs) if each not in largest]
     too_large = [x for x in report.programs if not x.fits and x not in largest][:_SHOWN]
     for program in largest + too_large:
-        lines += ["", *_describe(program)]
+        lines += ["", *_describe(program, report.slice)]
     if others := [program for program in report.programs if program not in largest + too_large]:
         lines += ["", f"{counted(len(others), 'smaller program')} not shown."]
         lines += _notes([assumption for program in others for assumption in program.assumptions])
@@ -85,7 +85,7 @@ def _total_seconds(program: Program) -> float:
     return program.seconds * program.executions
 
 
-def _describe(program: Program) -> Iterator[str]:
+def _describe(program: Program, slice_: SliceDescription) -> Iterator[str]:
     yield f"{program.name}, {counted(program.executions, 'execution')}"
     yield (
         f"  time     {format_time(program.seconds)} each (modelled), "
@@ -102,6 +102,8 @@ def _describe(program: Program) -> Iterator[str]:
         f"  compute  {program.flops:.3g} FLOPs per device, "
         f"MXU utilisation {program.mxu_utilization:.0%}"
     )
+    if program.joules:  # A stored report may have none.
+        yield f"  energy   {describe_energy(program, slice_)}"
     others = ""
     if program.resident_bytes:
         others = f" and {format_bytes(program.resident_bytes)} of other arrays"
@@ -124,6 +126,12 @@ def _describe(program: Program) -> Iterator[str]:
             f"{longest.group_size} devices, {format_time(_seconds_of(group))}{where}"
         )
     yield from _notes(program.assumptions)
+
+
+def describe_energy(program: Program, slice_: SliceDescription) -> str:
+    watts = program.joules / program.seconds / slice_.chips
+    doubt = f" ({slice_.generation}'s power is assumed)" if slice_.power == "assumed" else ""
+    return f"{format_energy(program.joules)} without hosts, at {watts:.0f} W a chip{doubt}"
 
 
 def _top(lines: list[top_lines.Line], show: Callable[[float], str]) -> Iterator[str]:

@@ -7,6 +7,14 @@ from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Aliasing, Kind
 from chip_worker.ops import is_control_flow, kind, traits
 
+_PROMINENCE = {Kind.MATMUL: 5, Kind.ARRAY: 4, Kind.REDUCTION: 3, Kind.MOVE: 2, Kind.ELEMENTWISE: 1}
+
+# Nearly every kernel has these, so any other op says more about it.
+_PLAINNESS = {
+    **dict.fromkeys(("add", "compare", "multiply", "negate", "select", "subtract"), 1),
+    "convert": 2,
+}
+
 
 def producers(ops: Iterable[Op]) -> dict[Value, Op]:
     return {value: op for op in ops for value in op.results}
@@ -60,3 +68,16 @@ def heights(block: Block, gap: Callable[[Op, Op], int]) -> dict[Op, int]:
         for before in (producer[value] for value in op.operands if value in producer):
             height[before] = max(height[before], height[op] + gap(before, op))
     return height
+
+
+def main_op(op: Op) -> Op:
+    """What a kernel or a start is known by: its matmul, its reduction, or the like."""
+    if kind(op) not in (Kind.KERNEL, Kind.START) or not op.body.ops:
+        return op
+    # Of equals it is the last, whose result the kernel is there for.
+    return max(map(main_op, reversed(op.body.ops)), key=_prominence)
+
+
+def _prominence(op: Op) -> tuple[int, int, int]:
+    size = max((value.size for value in op.operands + op.results), default=0)
+    return _PROMINENCE.get(kind(op), 0), size, -_PLAINNESS.get(op.name, 0)

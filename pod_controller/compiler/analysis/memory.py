@@ -130,6 +130,11 @@ class Memory:
         at_the_end = _with(Peak(0), self._taken_back(self.replaced(owned, op.results)))
         return max(at_the_peak, at_the_end, key=lambda each: each.growth)
 
+    def program_levels(self, main: Block) -> dict[Op, int]:
+        """Those of its own ops have the constants too."""
+        levels = self.levels(main)
+        return levels | {op: levels[op] + self.constant_bytes for op in main.ops}
+
     def levels(self, block: Block, kept: tuple[Value, ...] = ()) -> dict[Op, int]:
         """For the ops of its loops and branches too, each from the start of its own region."""
         usage = self.usage(block, kept)

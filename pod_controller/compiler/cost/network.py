@@ -5,7 +5,7 @@ All of an op's groups run at once, so loads are summed on each link of the fabri
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +40,19 @@ class Transfer:
     seconds: float
     lanes: frozenset[str]  # The sets of links that it occupies, as a profile names them.
     crosses_slices: bool
+    bytes: float  # On all links together.
     sent: Array | None  # A slice that is too large to list its links has no use for this.
+
+
+def in_turn(transfers: Sequence[Transfer]) -> Transfer:
+    tables = [each.sent for each in transfers if each.sent is not None]
+    return Transfer(
+        sum(each.seconds for each in transfers),
+        frozenset().union(*(each.lanes for each in transfers)),
+        any(each.crosses_slices for each in transfers),
+        sum(each.bytes for each in transfers),
+        np.sum(tables, 0) if tables else None,
+    )
 
 
 class Path(NamedTuple):
@@ -85,6 +97,14 @@ class Network:
     def exchange(self, senders: Array, receivers: Array, sizes: Array) -> Transfer:
         """Of messages between partitions that are all under way at once."""
         return self._timed([[self.load([(self.devices[senders], self.devices[receivers], sizes)])]])
+
+    def among_all(self, sizes: Array | float) -> Transfer:
+        """By the partition that sends and the one that receives, or one size for every pair."""
+        count = len(self.devices)
+        if np.ndim(sizes):
+            return self.exchange(np.arange(count)[:, None], np.arange(count), np.asarray(sizes))
+        whole = round(float(sizes) * count)
+        return self._timed([_all_to_all(self, self.devices[None], Sizes(whole, whole, 1))])
 
     def path(self, sender: int, receiver: int) -> Path:
         """Between partitions."""
@@ -145,6 +165,7 @@ class Network:
             seconds,
             frozenset(lane.name for lane in lanes),
             crosses_slices=any(lane.crosses_slices for lane in lanes),
+            bytes=float(sent.sum()),
             sent=sent if self._lists_links else None,
         )
 

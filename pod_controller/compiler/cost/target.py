@@ -1,10 +1,12 @@
 """What a program is compiled for."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from chip_worker.hardware import Chip
 from pod_controller.compiler.cost.network import Network
+from pod_controller.compiler.cost.work import Work
 
 _MOST_SHARE = 0.99  # A script has a few other arrays beside a program's.
 
@@ -26,6 +28,8 @@ class Target:
     options: Options = dataclasses.field(default_factory=Options)
     # What steered ops cost here, which several passes ask. It is `timing.steered`'s to fill.
     timers: dict[object, Any] = dataclasses.field(default_factory=dict)
+    # By the numbers of their parts, what embedding ops take with the ids of one execution.
+    embeddings: Mapping[int, Work] = dataclasses.field(default_factory=dict)
 
     @property
     def chip(self) -> Chip:

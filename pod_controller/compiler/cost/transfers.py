@@ -1,13 +1,12 @@
-"""What runs beside the core: collectives, the SparseCores' gathers, and copies between memories."""
+"""What runs beside the core: collectives, the SparseCores' work, and copies between memories."""
 
 import dataclasses
 
-from chip_worker.hardware import Chip
 from chip_worker.ir.program import Op, Space
 from chip_worker.ir.traits import Kind
-from chip_worker.ops import collectives, kind
+from chip_worker.ops import collectives, is_offloaded, kind
 from pod_controller.compiler.analysis import graph
-from pod_controller.compiler.cost import vector, work
+from pod_controller.compiler.cost import sparse_cores, work
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.cost.work import Work
 
@@ -28,14 +27,14 @@ def is_transfer(op: Op) -> bool:
     """Whether the scheduler is to give it a start and a done. A prefetch is made with those."""
     if kind(op) is Kind.COPY:
         return (op.operands[0].space is Space.HOST) != (op.result.space is Space.HOST)
-    return kind(op) is Kind.COLLECTIVE or "on_sparse_cores" in op.attributes
+    return kind(op) is Kind.COLLECTIVE or is_offloaded(op)
 
 
 def cost_of(op: Op, target: Target) -> Transfer:
     if kind(op) is Kind.COLLECTIVE:
         return _collective(op, target)
-    if "on_sparse_cores" in op.attributes:
-        return _gather(op, target.chip)
+    if is_offloaded(op):
+        return _offloaded(op, target)
     size = op.result.padded_bytes
     if op.result.space is Space.VMEM:
         seconds = work.hbm_seconds(size, 0, target.chip)
@@ -46,15 +45,17 @@ def cost_of(op: Op, target: Target) -> Transfer:
     return Transfer("to_device", size, seconds, frozenset(["PCIe from host"]))
 
 
-def _gather(op: Op, chip: Chip) -> Transfer:
-    """A device's SparseCores share the indices, and take a long row piece by piece."""
-    size, indices = op.result.padded_bytes, vector.serial_indices(op)
-    pieces = indices * -(-op.result.packed_bytes // indices // vector.ROW_BYTES)
-    cores = max(chip.sparse_cores / chip.devices, 1)
-    seconds = pieces * chip.sparse_core_row_nanoseconds * 1e-9 / cores
-    seconds = chip.collective_microseconds * 1e-6 + max(seconds, work.hbm_seconds(size, size, chip))
-    core = Work(hbm_bytes=2 * size, written_bytes=size, unit="sparsecore")
-    return Transfer(op.name, size, seconds, frozenset([SPARSE_CORES]), core)
+def _offloaded(op: Op, target: Target) -> Transfer:
+    if kind(op) is Kind.KERNEL:
+        own = sparse_cores.of_region(op, target.chip)
+    elif kind(op) is Kind.EXCHANGE:
+        known = target.embeddings.get(op["parts"][0])
+        own = known or sparse_cores.of_embedding(op, sparse_cores.full_load(op), target)
+    else:
+        own = sparse_cores.of_gather(op, target.chip)
+    units = frozenset([SPARSE_CORES, *(own.remote.links.lanes if own.remote else ())])
+    name, beside = graph.main_op(op).name, dataclasses.replace(own, seconds=0)
+    return Transfer(name, own.written_bytes, own.seconds, units, beside)
 
 
 def _collective(op: Op, target: Target) -> Transfer:
@@ -69,10 +70,13 @@ def _collective(op: Op, target: Target) -> Transfer:
     core = work.moving((2 * sums + copies) * moved, (sums + copies) * moved, target.chip)
     if "source_target_pairs" in op.attributes:  # One DMA, from memory to memory.
         core = dataclasses.replace(core, seconds=0, dma_seconds=0)
-    if op.name in target.options.on_sparse_cores:
-        core = dataclasses.replace(core, seconds=0, dma_seconds=0, unit="sparsecore")
+    is_beside = op.name in target.options.on_sparse_cores or "compute_on" in op.attributes
+    if is_beside:
+        core = dataclasses.replace(
+            core, seconds=0, dma_seconds=0, unit="sparsecore", sparse_core_seconds=links.seconds
+        )
     seconds = links.seconds + core.seconds  # The links stand idle while the core does its part.
     # A window is made of permutes on a TPU. Between slices, the core waits for the hosts.
     is_synchronous = op.name in target.options.synchronous and not op.get("is_window")
-    holds_core = is_synchronous or links.crosses_slices
+    holds_core = (is_synchronous and not is_beside) or links.crosses_slices
     return Transfer(op.name, size, seconds, links.lanes, core, holds_core)

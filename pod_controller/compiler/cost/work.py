@@ -30,6 +30,7 @@ class Work:
     written_bytes: int = 0  # Of `hbm_bytes`.
     unit: str = "hbm"  # What limits it: that, "mxu", "vector", "scalar", "sparsecore" or "host".
     compute_seconds: float = 0  # Of the MXUs and the vector unit.
+    sparse_core_seconds: float = 0  # As if all of the device's were busy.
     remote: Remote | None = None
     is_extrapolated: bool = False  # Whether it is a Pallas kernel that was too long to follow.
 

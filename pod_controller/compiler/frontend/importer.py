@@ -12,10 +12,13 @@ from jax.extend.mlir import ir
 
 from chip_worker import ops
 from chip_worker.errors import unsupported
+from chip_worker.hardware import Chip
 from chip_worker.ir.program import Block, Op, Value
 from pod_controller.compiler.frontend import (
     clamps,
+    compute_on,
     custom_calls,
+    embeddings,
     offload,
     pallas,
     psums,
@@ -27,19 +30,21 @@ from pod_controller.compiler.frontend.canonical import Grid, canonicalize
 from pod_controller.compiler.frontend.sources import user_line
 
 
-def import_module(module: Any, grid: Grid) -> Block:
+def import_module(module: Any, grid: Grid, chip: Chip) -> Block:
     symbols = ir.SymbolTable(module.operation)
-    return _Builder(symbols, grid, None, "").build(symbols["main"].regions[0])
+    return _Builder(symbols, grid, chip, None, "").build(symbols["main"].regions[0])
 
 
 class _Builder:
     """Builds one block."""
 
-    def __init__(self, symbols: Any, grid: Grid, outer: "_Builder | None", source: str):
+    def __init__(self, symbols: Any, grid: Grid, chip: Chip, outer: "_Builder | None", source: str):
         self.captured: dict[Value, Value] = {}  # From a value outside to its stand-in here.
         self._symbols = symbols
         self._grid = grid
+        self._chip = chip
         self._outer = outer
+        self._is_offloading: bool = bool(outer and outer._is_offloading)  # Within such a call.
         self._source = source  # For ops that have lost their own.
         self._ops: list[Op] = []
         self._constants: dict[Value, Op] = {}
@@ -48,6 +53,8 @@ class _Builder:
     def build(self, region: Any) -> Block:
         parameters = [read_type(argument.type) for argument in region.blocks[0].arguments]
         results = self._inline(region, parameters)
+        if results and isinstance(results[0], list):  # An embedding's optimizer returns a tuple.
+            (results,) = results
         block = Block(tuple(parameters), tuple(self._ops), tuple(results))
         return zeros.fill_with_negative_zero(clamps.drop_needless_clamps(block))
 
@@ -91,6 +98,8 @@ class _Builder:
         )
         if name == "all_reduce" and psums.is_explicit(operation):
             op = op.with_attributes(is_explicit=1)
+        if self._is_offloading or compute_on.is_marked(operation):
+            op = op.with_attributes(compute_on="sparse_cores")
         if operation.regions:
             op = self._with_regions(op, operation.regions)
         for part in canonicalize(op, self._grid):
@@ -112,6 +121,8 @@ class _Builder:
         results = tuple(read_type(each, source) for each in types)
         if target == pallas.TARGET:
             self._emit(pallas.import_call(call, tuple(operands), results, source))
+        elif target in embeddings.RULES:
+            self._embedding(call, Op(target, tuple(operands), results, source=source))
         else:
             name, attributes = custom_calls.describe(call, self._symbols, source)
             op = Op(name, tuple(operands), results, attributes, (), source)
@@ -119,14 +130,26 @@ class _Builder:
                 self._emit(part)
         return [list(results)] if is_tuple else results
 
+    def _embedding(self, call: Any, op: Op) -> None:
+        called = (self._symbols[x.value] for x in call.attributes.get("called_computations", ()))
+        regions = tuple(self._inner(op.source).build(each.regions[0]) for each in called)
+        config = call.attributes.get("backend_config")
+        op = dataclasses.replace(op, regions=regions)
+        given = embeddings.Call(op, config.value if config else "", self._chip, self._grid.size)
+        for part in embeddings.import_call(given):
+            self._emit(part)
+
     def _emit(self, op: Op) -> tuple[Value, ...]:
         self._ops.append(op)
         if op.name == "constant":
             self._constants[op.result] = op
         return op.results
 
+    def _inner(self, source: str) -> "_Builder":
+        return _Builder(self._symbols, self._grid, self._chip, self, source)
+
     def _with_regions(self, op: Op, regions: Any) -> Op:
-        builders = [_Builder(self._symbols, self._grid, self, op.source) for _ in regions]
+        builders = [self._inner(op.source) for _ in regions]
         blocks = [builder.build(region) for builder, region in zip(builders, regions, strict=True)]
         outside = tuple(dict.fromkeys(value for builder in builders for value in builder.captured))
         if outside and op.name not in ("case", "if", "while"):
@@ -144,7 +167,14 @@ class _Builder:
 
     def _call(self, operation: Any, operands: list[Any]) -> list[Any]:
         name = "callee" if "callee" in operation.attributes else "decomposition"
-        return self._inline(self._symbols[operation.attributes[name].value].regions[0], operands)
+        callee, was_offloading = (
+            self._symbols[operation.attributes[name].value],
+            self._is_offloading,
+        )
+        self._is_offloading |= compute_on.is_marked(operation)
+        results = self._inline(callee.regions[0], operands)
+        self._is_offloading = was_offloading
+        return results
 
     def _after_all(self, operation: Any, tokens: list[Any]) -> tuple[Value, ...]:
         """A token that waits for all of these, so that no pass moves one effect before another."""

@@ -22,6 +22,7 @@ from pod_controller.compiler.frontend import (
     attributes,
     attribution,
     batching,
+    compute_on,
     constraints,
     custom_calls,
     hlo,
@@ -63,8 +64,8 @@ def _involves_others(block: Block) -> bool:
 
 
 def _read(sent: bytes, request: compiler_pb2.CompileRequest) -> tuple[compiler_pb2.Compiled, Block]:
-    mesh = {axis.name: axis.size for axis in request.mesh}
-    devices = list(request.devices) or meshes.place(mesh, Slice.from_json(request.slice))
+    mesh, slice_ = {axis.name: axis.size for axis in request.mesh}, Slice.from_json(request.slice)
+    devices = list(request.devices) or meshes.place(mesh, slice_)
     partitions = 1 if request.is_replicated else len(devices)
     with make_ir_context() as context, sources.remembering():
         artifact, layout = hlo.to_stablehlo(sent) if request.is_hlo else sent, None
@@ -86,7 +87,8 @@ def _read(sent: bytes, request: compiler_pb2.CompileRequest) -> tuple[compiler_p
         name = request.name or whole.operation.attributes["sym_name"].value
         module = ir.Module.parse(parts.module)
         attribution.credit_constraints(module)
-        block = importer.import_module(module, Grid(len(devices), request.is_replicated))
+        grid = Grid(len(devices), request.is_replicated)
+        block = importer.import_module(module, grid, slice_.chip)
         if request.is_hlo:
             block = attribution.credit_gradients(block)
         block = attribution.attribute(block, name)
@@ -141,6 +143,7 @@ def _prepare(
 ) -> bytes:
     """`artifact`, which is `whole` serialized, as the partitioner is to get it."""
     artifact = offload.protect_transfers(whole, artifact)
+    artifact = compute_on.mark(whole, artifact)
     artifact = psums.mark_explicit(whole, artifact)
     artifact = resizes.spell_out(whole, artifact)
     if flags.is_on(given_flags, flags.SHARDED_RANDOM_BITS):

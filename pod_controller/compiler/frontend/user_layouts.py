@@ -45,7 +45,7 @@ def apply(main: Block, ports: Sequence[Port], asked: Asked) -> Block:
             port.layout.CopyFrom(formats.parse(asked[at], value, _describe(port)))
         else:
             port.layout.CopyFrom(formats.tiled(value))
-        layout = tuple(port.layout.minor_to_major)
+        layout = formats.shard_of(port).layout
         wanted = Value(value.dtype, value.shape, layout, value.space)
         first = laid_out.setdefault(value, value if layout == value.layout else wanted)
         if first.layout == layout:
@@ -63,7 +63,7 @@ def other_tiles(ports: Sequence[Port], asked: Asked) -> Iterator[str]:
     for at in asked:
         shard = formats.shard_of(ports[at])
         usual = formats.tiled(shard)
-        if ports[at].layout.tiles != usual.tiles:
+        if ports[at].layout.tiles != usual.tiles and not formats.is_linear(ports[at]):
             yield (
                 f"A {shard} has the layout {asked[at]}. Its size and its cost are taken to be "
                 f"those of {formats.to_text(usual)}."

@@ -14,7 +14,7 @@ from chip_worker.ir import layouts
 from chip_worker.ir.layouts import Layout
 from chip_worker.ir.program import PALLAS_CALL, Block, Op, Shape, Value
 from chip_worker.ir.traits import Aliasing, Kind
-from chip_worker.ops import is_control_flow, is_steered, kind, traits
+from chip_worker.ops import is_control_flow, is_offloaded, is_steered, kind, traits
 from pod_controller.compiler.analysis import buffers, graph, relayouts
 from pod_controller.compiler.analysis.relayouts import Change
 from pod_controller.compiler.cost import mxu
@@ -34,7 +34,7 @@ def pads_little(value: Value, layout: Layout) -> bool:
 def required(op: Op, at: int, layout: Layout) -> Layout:
     """The layout that an op needs in place of this one. Its results come after its operands."""
     value = (op.operands + op.results)[at]
-    if is_steered(op):
+    if is_steered(op) and not is_offloaded(op):  # SparseCores read arrays that have no tiles.
         return layouts.row_major(len(value.shape))
     if "layout" in op.attributes:  # The user's constraint.
         return tuple(op["layout"])

@@ -6,7 +6,7 @@ and the ones whose results are only stacked up, such as the last layer's gradien
 
 from chip_worker.ir.program import Op, Value
 from chip_worker.ir.traits import Aliasing, Kind
-from chip_worker.ops import kind, traits
+from chip_worker.ops import is_offloaded, kind, traits
 from pod_controller.compiler.analysis import graph
 from pod_controller.compiler.cost import transfers
 from pod_controller.compiler.cost.target import Target
@@ -20,7 +20,8 @@ def movable_transfers(loop: Op, target: Target) -> list[Op]:
         op
         for op in filter(transfers.is_transfer, loop.body.ops)
         if (early.issuperset(op.results) or needed.isdisjoint(op.results))
-        and op.name not in (*target.options.unpipelined, "gather")
+        and op.name not in target.options.unpipelined
+        and not is_offloaded(op)
         and not transfers.cost_of(op, target).holds_core
     ]
 
@@ -49,5 +50,5 @@ def _needed_at_once(loop: Op) -> set[Value]:
 def _is_light(op: Op) -> bool:
     """Whether it may move to another iteration along with a transfer."""
     if kind(op) is Kind.KERNEL:
-        return not graph.matmul_of(op)
+        return not graph.matmul_of(op) and not is_offloaded(op)
     return kind(op) in (Kind.CONSTANT, Kind.VIEW)

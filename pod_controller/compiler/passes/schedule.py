@@ -80,6 +80,12 @@ class _Scheduler:
         return dataclasses.replace(op, regions=regions)
 
 
+def _updates_in_place(op: Op) -> bool:
+    if kind(op) is Kind.START:
+        return bool(buffers.transfer_of(op).get("updates"))
+    return traits(op).aliasing is Aliasing.UPDATES or kind(op) in (Kind.LOOP, Kind.PALLAS)
+
+
 class _ListScheduler:
     """Picks from a window of the given order. Ops that take no time or memory are seen through."""
 
@@ -118,7 +124,7 @@ class _ListScheduler:
         for op in self._block.ops:
             before = frozenset().union(*(origins[value] for value in op.operands))
             if op in self._transfers or self._work[op].seconds or self._created[op]:
-                if traits(op).aliasing is Aliasing.UPDATES or kind(op) in (Kind.LOOP, Kind.PALLAS):
+                if _updates_in_place(op):
                     # If it came before another reader, it would have to copy the whole array.
                     before = before.union(*map(readers.__getitem__, usage.buffers.overwritable(op)))
                 for value in op.operands:

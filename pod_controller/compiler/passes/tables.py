@@ -16,7 +16,7 @@ from chip_worker.ir.program import Block, Op, Space, Value
 from chip_worker.ir.traits import Kind
 from chip_worker.mosaic import dataflow
 from chip_worker.mosaic.signature import Signature
-from chip_worker.ops import inlining, is_control_flow, is_steered, kind
+from chip_worker.ops import inlining, is_control_flow, is_offloaded, is_steered, kind
 from pod_controller.compiler.analysis import buffers, graph
 from pod_controller.compiler.analysis.pallas import footprint
 from pod_controller.compiler.cost.target import Target
@@ -127,7 +127,7 @@ class _Finder:
         tables = {steered.KNOWN.format(at): np.stack(x) for at, x in found.items()}
         tables |= {steered.ASSUMED.format(at): np.stack(x) for at, x in assumed.items()}
         op = op.with_attributes(deciding=timer.deciding, **tables)
-        if not missing and not timer.needs_data:
+        if not missing and not timer.needs_data and not is_offloaded(op):
             return op
         return op.with_attributes(
             parts=(next(self._numbers),), reports_scalars=int(timer.needs_data)

@@ -1,4 +1,4 @@
-"""The ops whose tables decide their work: Pallas kernels and ragged exchanges.
+"""The ops whose tables decide their work: Pallas kernels, ragged exchanges and embeddings.
 
 Such an op has the tables that follow from constants as attributes. It may have others that are only
 assumed, which hold until an estimate or a run knows better.
@@ -10,9 +10,10 @@ from chip_worker.errors import used_at
 from chip_worker.ir.program import Op
 from chip_worker.ir.traits import Kind
 from chip_worker.mosaic.signature import describe
-from chip_worker.ops import kind
+from chip_worker.ops import is_offloaded, kind
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.cost.work import Work
+from pod_controller.compiler.timing.embeddings import EmbeddingTimer
 from pod_controller.compiler.timing.pallas import KernelTimer, Tables
 from pod_controller.compiler.timing.ragged import ExchangeTimer
 
@@ -20,6 +21,8 @@ KNOWN, ASSUMED = "table_{}", "assumed_table_{}"  # With an operand's place, an a
 
 
 def timer_of(op: Op, target: Target) -> Any:
+    if is_offloaded(op):
+        return EmbeddingTimer(op, target)
     shapes = tuple((value.dtype, value.shape) for value in op.operands + op.results)
     is_kernel = kind(op) is Kind.PALLAS
     key = op.regions, op["semantics"] if is_kernel else op["groups"].tobytes(), shapes
@@ -42,6 +45,11 @@ def work_of(op: Op, target: Target, tables: Tables | None = None) -> Work:
 def assumption(op: Op) -> str:
     is_kernel = kind(op) is Kind.PALLAS
     what = describe(op) if is_kernel else op.name + used_at(op.source)
+    if is_offloaded(op):
+        return (
+            f"The {what} has unknown ids. They are assumed to be as many, and as distinct, as its "
+            "buffer and its limits for a partition allow."
+        )
     if tables_of(op, ASSUMED):
         return (
             f"The {what} depends on counts of unknown choices, such as the tokens of each expert. "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from chip_worker.errors import used_at
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind
-from chip_worker.ops import is_control_flow, is_steered, kind
+from chip_worker.ops import is_control_flow, is_offloaded, is_steered, kind
 from pod_controller.compiler.analysis import buffers
 from pod_controller.compiler.cost import kernels, transfers
 from pod_controller.compiler.cost.target import Target
@@ -108,6 +108,9 @@ class Timer:
             for op in filter(_is_kernel_apart, block.ops):
                 timeline = alone(op, steered.work_of(op, self.target))
                 found[op["parts"][0]] = Part(timeline, count, 1, _assumption(op))
+            for op in map(buffers.transfer_of, filter(_starts_embedding, block.ops)):
+                # It overlaps other work, so its time stays in the block, which is timed again.
+                found[op["parts"][0]] = Part(Timeline([], 0, 0), count, 1, _assumption(op))
             for op in filter(is_control_flow, block.ops):
                 for at, share in enumerate(self._shares(op)):
                     if "parts" in op.attributes:
@@ -156,19 +159,19 @@ class Timer:
         clock = Clock()
         spans: list[Span] = []
         flights: dict[Value, Flight] = {}
-        gathers: dict[Value, Span] = {}  # A wait for the SparseCores is such a gather's own time.
+        offloaded: dict[Value, Span] = {}  # A wait for the SparseCores is such an op's own time.
         stalled = 0.0  # A wait for HBM is the next kernel's, and not the network's.
         for op in block.ops:
             began = clock.now
             if kind(op) is Kind.START:
                 spans.append(self._start(op, clock, flights))
-                if "on_sparse_cores" in buffers.transfer_of(op).attributes:
-                    gathers[op.results[0]] = spans[-1]
+                if is_offloaded(buffers.transfer_of(op)):
+                    offloaded[op.results[0]] = spans[-1]
             elif kind(op) is Kind.DONE and (flight := flights.get(op.operands[0])):
                 clock.wait(flight)
                 stalled += clock.now - began if flight.shares_hbm else 0
-                if gather := gathers.get(op.operands[0]):
-                    gather.own_seconds += clock.now - began
+                if span := offloaded.get(op.operands[0]):
+                    span.own_seconds += clock.now - began
             elif costs[op].seconds or is_control_flow(op):
                 spans.append(self._run(op, costs[op], clock))
                 spans[-1].own_seconds += stalled
@@ -223,6 +226,10 @@ class Timer:
 def _span(op: Op, start: float, work: Work) -> Span:
     exposed = work.remote.exposed_seconds if work.remote else 0
     return Span(op, start, work, work.seconds - exposed)
+
+
+def _starts_embedding(op: Op) -> bool:
+    return kind(op) is Kind.START and is_steered(buffers.transfer_of(op))
 
 
 def _is_kernel_apart(op: Op) -> bool:

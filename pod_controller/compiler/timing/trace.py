@@ -3,19 +3,10 @@
 from collections.abc import Mapping
 
 from chip_worker.ir.program import Op
-from chip_worker.ir.traits import Kind
-from chip_worker.ops import kind
+from pod_controller.compiler.analysis.graph import main_op
 from pod_controller.compiler.cost.transfers import HBM
 from pod_controller.compiler.timing.timing import Repeated, Span
 from pod_proto import trace_pb2
-
-_PROMINENCE = {Kind.MATMUL: 5, Kind.ARRAY: 4, Kind.REDUCTION: 3, Kind.MOVE: 2, Kind.ELEMENTWISE: 1}
-
-# Nearly every kernel has these, so any other op says more about it.
-_PLAINNESS = {
-    **dict.fromkeys(("add", "compare", "multiply", "negate", "select", "subtract"), 1),
-    "convert": 2,
-}
 
 
 def encode(repeated: Repeated, levels: Mapping[Op, int]) -> trace_pb2.Region:
@@ -55,16 +46,3 @@ def name_of(span: Span) -> str:
 def shown_name(op: Op) -> str:
     """A Pallas kernel has its own."""
     return str(op.get("kernel", op.name))
-
-
-def main_op(op: Op) -> Op:
-    """What a kernel or a start is known by: its matmul, its reduction, or the like."""
-    if kind(op) not in (Kind.KERNEL, Kind.START) or not op.body.ops:
-        return op
-    # Of equals it is the last, whose result the kernel is there for.
-    return max(map(main_op, reversed(op.body.ops)), key=_prominence)
-
-
-def _prominence(op: Op) -> tuple[int, int, int]:
-    size = max((value.size for value in op.operands + op.results), default=0)
-    return _PROMINENCE.get(kind(op), 0), size, -_PLAINNESS.get(op.name, 0)

@@ -39,15 +39,16 @@ def import_call(
 def _read_kernel(config: str, arrays: int, source: str) -> tuple[dict[str, Any], tuple[Block, ...]]:
     outer = json.loads(config)
     inner = outer["custom_call_config"]
-    if "SPARSECORE" in outer.get("device_type", ""):
-        raise PodError(
-            Code.UNIMPLEMENTED,
-            f"The Pallas kernel{used_at(source)} is for a SparseCore, which podsim does not "
-            "support. Write it for the TensorCore, or use jnp.take and .at[].add.",
-        )
     with decoding.decoded(inner) as module:
         main = module.body.operations[0]
         name = main.attributes["sym_name"].value
+        if "SPARSECORE" in outer.get("device_type", ""):
+            raise PodError(
+                Code.UNIMPLEMENTED,
+                f"The Pallas kernel `{name}`{used_at(source)} is for a SparseCore, and podsim runs "
+                "only those for the TensorCore. Write it with jnp.take or .at[].add, under "
+                'compute_on("tpu_sparsecore").',
+            )
         builder = Builder(RULES, name, source, inner.get("collective_id", 0))
         body = builder.region(main.regions[0])
         grid = [
