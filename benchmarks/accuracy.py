@@ -1,4 +1,4 @@
-"""Predicts published TPU measurements through podsim's compiler, and prints the errors."""
+"""Predicts published measurements through podsim's compiler, and prints the errors."""
 
 import argparse
 import collections
@@ -22,11 +22,10 @@ def predict(row):
         for weight, request in work.programs
     ]
     seconds = work.host_seconds + sum(weight * program.seconds for weight, program in programs)
-    if "layers" in row or "phase" in row:
-        return {"predicted": seconds, "fits": programs[0][1].fits}
-    if "kernel" in row:
-        return {"predicted": 1e6 * seconds, "fits": programs[0][1].fits}
-    return {"predicted": 1e6 * seconds}
+    found = {"predicted": seconds / workloads.unit_of(row)}
+    if any(column in row for column in ("kernel", "layers", "model")):
+        found["fits"] = programs[0][1].fits
+    return found
 
 
 def print_errors(rows):
@@ -35,11 +34,11 @@ def print_errors(rows):
         if (measured := workloads.measured(row)) and row["predicted"] is not None:
             error = abs(row["predicted"] / measured - 1)
             errors[workloads.set_of(row)].append(error)
-            if "layers" in row or "phase" in row:
+            if workloads.unit_of(row) == 1:
                 errors[workloads.set_of(row)[0], "all"].append(error)
-    print(f"{'kind':11}{'set':28}{'rows':>5}{'mean error':>12}{'worst':>8}")
+    print(f"{'kind':13}{'set':28}{'rows':>5}{'mean error':>12}{'worst':>8}")
     for (kind, name), each in errors.items():
-        print(f"{kind:11}{name:28}{len(each):5}{statistics.mean(each):12.1%}{max(each):8.1%}")
+        print(f"{kind:13}{name:28}{len(each):5}{statistics.mean(each):12.1%}{max(each):8.1%}")
     if verdicts := [row["fits"] for row in rows if "fits" in row]:
         print(f"{sum(verdicts)} of {len(verdicts)} steps and kernels fit.")
     if missing := sum(row["predicted"] is None for row in rows):

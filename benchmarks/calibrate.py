@@ -1,9 +1,9 @@
-"""Fits the constants of chips.toml to the tables in `reference/`, and says how far to trust them.
+"""Fits the hardware's constants to the tables in `reference/`, and says how far to trust them.
 
 A constant marked `fitted` is one generation's own, and those marked `pooled` are one value for all
-that share it. One that is `assumed` follows the generation that it names. Training steps are
-never in the fit. Nor are the rows of programs.csv, except those of attention, which are all that is
-known of a v5p's HBM.
+that share it. One that is `assumed` follows the generation that it names. A TPU's training steps
+are never in the fit. Nor are the rows of programs.csv, except those of attention, which are all
+that is known of a v5p's HBM. The GPUs' fit has their collectives and their dense training steps.
 """
 
 import argparse
@@ -20,14 +20,14 @@ import numpy as np
 import workloads
 from scipy import optimize
 
-from chip_worker.hardware import Slice, generations
-from chip_worker.ir import encoding
-from pod_controller.compiler import pipeline
-from pod_controller.compiler.frontend import reader
+from chip_worker.hardware import Slice
+from chip_worker.ir import encoding, layouts
+from pod_controller.compiler import pipeline, worker
 from pod_controller.compiler.process import MOST_PROGRAMS
 from pod_controller.compiler.timing.timing import Timer
 
 CHIPS = resources.files("chip_worker.hardware") / "chips.toml"
+GPUS = resources.files("chip_worker.hardware") / "gpus.toml"
 
 # The least, typical and greatest plausible values.
 PLAUSIBLE = {
@@ -46,6 +46,17 @@ PLAUSIBLE = {
     "collective_microseconds": (0.5, 4, 20),
     "relay_microseconds": (0.5, 4, 20),
     "dcn_microseconds": (10, 300, 3000),
+}
+PLAUSIBLE_FOR_GPUS = {
+    "power_share": (0.6, 0.9, 1),
+    "link_share": (0.5, 0.75, 1),
+    "switch_sum_share": (0.5, 0.75, 1),
+    "dcn_share": (0.5, 0.85, 1),
+    "eager_share": (0.3, 0.6, 0.95),
+    "collective_microseconds": (1, 7, 20),
+    "hop_microseconds": (0.1, 0.7, 3),
+    "dcn_microseconds": (3, 30, 300),
+    "bulk_latency_factor": (1, 5, 20),
 }
 
 NOISE = 0.02  # Between reruns on one machine.
@@ -66,8 +77,8 @@ class Constant:
     users: tuple[str, ...]  # The generations that have this value.
 
 
-def read_constants(sources):
-    tables = tomllib.loads(CHIPS.read_text())
+def read_constants(file, sources):
+    tables = tomllib.loads(file.read_text())
     del tables["sources"]
     users = collections.defaultdict(list)
     for generation, table in tables.items():
@@ -80,13 +91,13 @@ def read_constants(sources):
     return [Constant(*key, tuple(each)) for key, each in sorted(users.items())]
 
 
-def write_constants(constants, values):
-    text = CHIPS.read_text()
+def write_constants(file, constants, values):
+    text = file.read_text()
     for constant, value in zip(constants, values, strict=True):
         for generation in constant.users:
             entry = rf"(?ms)(^\[{generation}\]$.*?^{constant.name} = {{ value = )[^,]+"
             text = re.sub(entry, rf"\g<1>{float(f'{value:.3g}'):g}", text, count=1)
-    CHIPS.write_text(text)
+    file.write_text(text)
 
 
 @dataclasses.dataclass
@@ -103,9 +114,11 @@ class Row:
         """The logarithm of the predicted time over the measured one."""
         slice_, seconds = dataclasses.replace(self.slice, chip=chip), self.host_seconds
         for weight, compiled, plan in self.plans:
-            target = pipeline.target_of(compiled, slice_, compiled.power_share)
-            seconds += weight * Timer(target).seconds(plan)
-        unit = 1 if "step_s" in self.fields else 1e-6
+            is_sustained = compiled.power_share == self.slice.chip.power_share
+            share = chip.power_share if is_sustained else compiled.power_share
+            with layouts.tiling(has_tiles=not slice_.is_of_gpus):
+                seconds += weight * Timer(pipeline.target_of(compiled, slice_, share)).seconds(plan)
+        unit = workloads.unit_of(self.fields)
         return np.log(seconds / unit / workloads.measured(self.fields)) - self.excused
 
 
@@ -114,11 +127,7 @@ def compile_row(fields):
         work = workloads.workload(fields)
     except workloads.NotModelledError:
         return None
-    plans = []
-    for weight, request in work.programs:
-        compiled, block = reader.read_program(request)
-        pipeline.complete(compiled, block, work.slice)
-        plans.append((weight, compiled))
+    plans = [(weight, worker.compile_program(request)) for weight, request in work.programs]
     return fields, work.slice.to_json(), work.host_seconds, plans
 
 
@@ -158,9 +167,9 @@ def growth_rows(steps):
 class Fit:
     """Reweighted least squares, in the logarithms of the constants and of the times."""
 
-    def __init__(self, constants, rows):
+    def __init__(self, constants, rows, plausible=PLAUSIBLE):
         self.constants, self.rows = constants, rows
-        self.least, self.typical, self.most = np.log([PLAUSIBLE[x.name] for x in constants]).T
+        self.least, self.typical, self.most = np.log([plausible[x.name] for x in constants]).T
         names = [workloads.set_of(row.fields) for row in rows]
         self.sets = {name: np.array([name == each for each in names]) for name in names}
         # The rows of a set share their faults, so a set counts as the square root of its size.
@@ -169,13 +178,14 @@ class Fit:
         self.weights = sum(x / np.sqrt(x.sum()) for x in self.sets.values()) / (1 + 10 * doubts)
 
     def errors(self, point, wanted=None):
-        chips = dict(generations())
+        figures = collections.defaultdict(dict)
         for constant, value in zip(self.constants, np.exp(point), strict=True):
             for name in constant.users:
-                chips[name] = dataclasses.replace(chips[name], **{constant.name: value})
+                figures[name][constant.name] = value
         errors = np.zeros(len(self.rows))
         for at in range(len(self.rows)) if wanted is None else np.flatnonzero(wanted):
-            errors[at] = self.rows[at].error(chips[self.rows[at].slice.chip.generation])
+            chip = self.rows[at].slice.chip
+            errors[at] = self.rows[at].error(dataclasses.replace(chip, **figures[chip.generation]))
         return errors
 
     def slopes(self, point, errors):
@@ -258,9 +268,14 @@ def is_in_fit(row):
     return "time_us" in row or row.get("program") == "attention_forward"
 
 
+def is_in_gpus_fit(row):
+    return "gpu" in row and workloads.set_of(row)[0] != "gpu experts"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="put the values into chips.toml")
+    parser.add_argument("--write", action="store_true", help="store the values")
+    parser.add_argument("--gpus", action="store_true", help="fit gpus.toml, to the GPUs' rows")
     parser.add_argument(
         "--slices",
         action="store_true",
@@ -268,12 +283,16 @@ def main():
     )
     arguments = parser.parse_args()
     table = [row for path in workloads.TABLES for row in workloads.read_rows(path)]
-    if arguments.slices:
+    file = GPUS if arguments.gpus else CHIPS
+    if arguments.gpus:
+        rows = compile_rows([row for row in table if is_in_gpus_fit(row)])
+        fit = Fit(read_constants(file, {"fitted", "pooled"}), rows, PLAUSIBLE_FOR_GPUS)
+    elif arguments.slices:
         rows = growth_rows([row for row in table if "step_s" in row])
-        fit = Fit(read_constants({"training"}), rows)
+        fit = Fit(read_constants(file, {"training"}), rows)
     else:
         rows = compile_rows([row for row in table if is_in_fit(row)])
-        fit = Fit(read_constants({"fitted", "pooled"}), rows)
+        fit = Fit(read_constants(file, {"fitted", "pooled"}), rows)
     point, errors, slopes = fit.solve()
     unfounded = print_constants(fit, point, errors, slopes)
     print_errors(fit, point, errors, slopes)
@@ -281,10 +300,10 @@ def main():
         names = ", ".join(f"{each.name} of {each.owner}" for each in unfounded)
         sys.exit(
             f"Fewer than {FEWEST_ROWS} rows bear on {names}, so nothing is written. "
-            "Mark each as `pooled` or `assumed` in chips.toml."
+            f"Mark each as `pooled` or `assumed` in {file.name}."
         )
     if arguments.write:
-        write_constants(fit.constants, np.exp(point))
+        write_constants(file, fit.constants, np.exp(point))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,12 @@ import math
 import re
 from pathlib import Path
 
+import gpus
 import jax
 import jax.numpy as jnp
 import kernels
 import numpy as np
+from gpus import NotModelledError
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 from operations import OPERATIONS
@@ -42,10 +44,6 @@ DTYPES = {
 }
 
 
-class NotModelledError(Exception):
-    """A row is sound, but needs something that podsim lacks."""
-
-
 @dataclasses.dataclass
 class Workload:
     """Its time is the sum of its programs' times, each with a weight, and the host's overhead."""
@@ -67,12 +65,22 @@ def read_rows(path):
 def measured(row):
     """In the row's own unit, or None."""
     text = row.get("time_us") or row.get("measured_us") or row.get("step_s")
-    text = text or row.get("seconds")
+    text = text or row.get("seconds") or row.get("step_seconds")
     return float(text) if text else None
+
+
+def unit_of(row):
+    """In seconds."""
+    return 1 if any(column in row for column in ("gpu", "layers", "phase")) else 1e-6
 
 
 def set_of(row):
     """The kind of a row, and the name of the measurements that it was published with."""
+    if "gpu" in row and "op" in row:
+        return "nccl", row["gpu"] + (" between nodes" if int(row.get("nodes") or 1) > 1 else "")
+    if "gpu" in row:
+        has_experts = int(row["ep"]) > 1
+        return "gpu experts" if has_experts else "gpu dense", f"{row.get('set', '')} {row['gpu']}"
     if "kernel" in row:
         return "kernel", f"{row['kernel'].removeprefix('tokamax_')} {row['generation']}"
     if "phase" in row:
@@ -85,6 +93,11 @@ def set_of(row):
 
 def workload(row):
     """Raises KeyError or ValueError for a row that describes no program known here."""
+    if "gpu" in row and "op" in row:
+        return gpu_collective(row)
+    if "gpu" in row:
+        slice_, request = gpus.training_step(row)
+        return Workload(slice_, [(1, request)])
     if "kernel" in row:
         return kernel(row)
     if "program" in row:
@@ -291,20 +304,33 @@ def collective(row):
     slice_ = parse_slice(name, slices)
     wraps = tuple(axis in row["wrap"].split() or row["wrap"] == "all" for axis in "xyz")
     slice_ = dataclasses.replace(slice_, wraparound=wraps[: len(slice_.topology)])
-
-    mesh = AbstractMesh((groups, size), ("others", "group"), (AxisType.Auto,) * 2)
-    spec = jax.P(("others", "group"))
+    devices = group_devices(slice_, size, crosses_slices)[: groups * size]
     elements = int(row["in_bytes_per_device"]) // dtype.itemsize
+    return in_groups(row["op"], slice_, np.reshape(devices, (groups, size)), elements, dtype)
+
+
+def gpu_collective(row):
+    """Its `bytes` are of an all-gather's output, and of any other's input."""
+    if row["op"] not in COLLECTIVES:
+        raise NotModelledError("the collective")
+    slice_ = gpus.cluster(row)
+    piece = max(int(row["bytes"]) // 2 // slice_.devices, 1)
+    elements = piece if row["op"] == "all_gather" else piece * slice_.devices
+    return in_groups(row["op"], slice_, np.arange(slice_.devices)[None], elements, jnp.bfloat16)
+
+
+def in_groups(op, slice_, devices, elements, dtype):
+    """`devices` has a row for each group."""
+    (groups, size), spec = devices.shape, jax.P(("others", "group"))
+    mesh = AbstractMesh((groups, size), ("others", "group"), (AxisType.Auto,) * 2)
     x = jax.ShapeDtypeStruct(
         (groups * size * elements,), dtype, sharding=jax.NamedSharding(mesh, spec)
     )
     function = jax.shard_map(
-        COLLECTIVES[row["op"]], mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+        COLLECTIVES[op], mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
     )
-    devices = group_devices(slice_, size, crosses_slices)[: groups * size]
-    return Workload(
-        slice_, [(1, estimates.request_for(estimates.lower(function, [x])[0], slice_, devices))]
-    )
+    module, _ = estimates.lower(function, [x])
+    return Workload(slice_, [(1, estimates.request_for(module, slice_, devices.ravel().tolist()))])
 
 
 def group_devices(slice_, size, crosses_slices):

@@ -40,6 +40,8 @@ def group_of(item):
     """A group runs on one worker, which then starts its pod or makes its references only once."""
     if "pods" not in item.fixturenames:
         return item.path.stem
+    if item.path.parent.name == "sparse_cores":  # These have a pod of their own.
+        return "sparse_cores"
     is_waiting = any(place in item.nodeid for place in WAITING)
     return "waiting" if is_waiting or "small_service" in item.fixturenames else "computing"
 

@@ -1,12 +1,14 @@
-"""TPU generations, slices and their links. Needs neither Ray nor JAX."""
+"""TPU generations and GPUs, slices and their links. Needs neither Ray nor JAX."""
 
 from chip_worker.hardware.chips import (
     Chip,
+    Gpu,
     HardwareError,
     brief,
     generations,
     override,
     read_configuration,
+    tpus,
 )
 from chip_worker.hardware.faults import CUT, LinkFaults
 from chip_worker.hardware.names import MOST_CHIPS, named_slices, parse_part, parse_slice
@@ -19,6 +21,7 @@ __all__ = [
     "MOST_CHIPS",
     "WHAT_HAS_CUBES",
     "Chip",
+    "Gpu",
     "HardwareError",
     "LinkFaults",
     "Slice",
@@ -32,4 +35,5 @@ __all__ = [
     "parse_part",
     "parse_slice",
     "read_configuration",
+    "tpus",
 ]

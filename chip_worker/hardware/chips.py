@@ -34,11 +34,11 @@ class Chip:
     clock_ghz: float
     mxus_per_core: int
     mxu_side: int
-    mxu_products_per_cell: int  # Of bf16, each cycle.
+    mxu_products_per_cell: float  # Of bf16, each cycle.
     int8_speedup: float  # Over bf16.
     int4_speedup: float
     fp8_speedup: float
-    vector_alus: int  # Per lane and sublane of a core.
+    vector_alus: float  # Per lane and sublane of a core.
     vmem_mib: float  # Per core.
     smem_kib: float  # Per core.
     cmem_mib: float
@@ -135,24 +135,51 @@ class Chip:
         return cls(**frozen)
 
 
+@dataclasses.dataclass(frozen=True)
+class Gpu(Chip):
+    """It is for estimates only, and a chip's figures stand for its own parts.
+
+    An MXU is the tensor cores of one SM, and its side that of a thread block's tile. A vector ALU
+    is 1,024 of its CUDA cores, and VMEM is its L2 cache. `link` is NVLink, and `dcn` the network
+    beyond that. It waits for no DMA, since other warps run meanwhile.
+    """
+
+    launch_microseconds: float  # To start a kernel, and to drain its last wave.
+    tf32_speedup: float  # Over bf16.
+    narrow_share: float  # Of `mxu_share`, that products of 8 bits keep.
+    domain_chips: int  # That NVLink's switches join.
+    dcn_share: float  # Of that network's bandwidth, sustained.
+    switch_sum_share: float  # Of NVLink's rate, if the switches can add. Otherwise it is 0.
+    eager_share: float  # Of a link's rate, in NCCL's protocols for low latency.
+    bulk_latency_factor: float  # Of a step of its protocol for full bandwidth, over one of those.
+    collective_core_share: float  # Of the SMs, that a collective takes while it runs.
+
+
 @functools.cache
 def generations() -> dict[str, Chip]:
-    tables = tomllib.loads(resources.files(__package__).joinpath("chips.toml").read_text())
+    """The TPUs', and then the GPUs'."""
+    return _read_figures("chips.toml", Chip) | _read_figures("gpus.toml", Gpu)
+
+
+def tpus() -> dict[str, Chip]:
+    return {name: chip for name, chip in generations().items() if not isinstance(chip, Gpu)}
+
+
+def _read_figures(file: str, kind: type[Chip]) -> dict[str, Chip]:
+    tables = tomllib.loads(resources.files(__package__).joinpath(file).read_text())
     del tables["sources"]
-    return {
-        generation: Chip.from_figures(
-            {"generation": generation} | {name: entry["value"] for name, entry in table.items()}
-        )
-        for generation, table in tables.items()
-    }
+    common, found = tables.pop("all", {}), {}
+    for generation, table in tables.items():
+        figures = {name: entry["value"] for name, entry in (common | table).items()}
+        found[generation] = kind.from_figures({"generation": generation} | figures)
+    return found
 
 
-# The other fields decide what a slice's name means, so a file may not change them.
-_ADJUSTABLE = {
-    field.name: field.type
-    for field in dataclasses.fields(Chip)
-    if field.type in (int, float) and field.name not in ("cores", "devices", "pod_chips")
-}
+def adjustable(chip: Chip) -> dict[str, Any]:
+    """The type of each figure that a file may set. The others decide what a slice's name means."""
+    fixed = ("cores", "devices", "pod_chips", "domain_chips", "chips_per_host")
+    fields = (field for field in dataclasses.fields(chip) if field.name not in fixed)
+    return {field.name: field.type for field in fields if field.type in (int, float)}
 
 
 # The least and the most of a figure, by the first of these that its name ends with. They leave room
@@ -170,7 +197,9 @@ _RANGES: dict[str, tuple[float, float]] = {
     "_watts": (0, 100_000),
     "_picojoules": (0, 10_000),
     "_slots": (0.001, 10_000),
+    "switch_sum_share": (0, 1),
     "_share": (0.001, 1),
+    "_per_cell": (0.001, 4096),
     "_speedup": (0.001, 1000),
     "_cycles": (0.001, 10_000),
     "_per_cycle": (0.001, 10_000),
@@ -186,20 +215,20 @@ _FORM = "Write one figure a line, as in `hbm_gib = 32`."
 
 def override(chip: Chip, file: str | os.PathLike[str]) -> Chip:
     """`chip` with the figures of a TOML file of `name = number` lines."""
-    changes = _read_toml(Path(file))
+    changes, types = _read_toml(Path(file)), adjustable(chip)
     if not changes:
         raise HardwareError(f"{file} sets no figure. {_FORM}")
     for name, value in changes.items():
         if name == "cube_side" and not chip.cube_side:
             raise HardwareError(f"{file} sets cube_side, and {chip.generation} has no cubes.")
-        if name not in _ADJUSTABLE:
-            guesses = difflib.get_close_matches(name.lower(), _ADJUSTABLE, n=1)
+        if name not in types:
+            guesses = difflib.get_close_matches(name.lower(), types, n=1)
             hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
             raise HardwareError(
                 f"{file}: {brief(name)} is not a figure that a chip file can set.{hint} "
-                f"The figures are {', '.join(_ADJUSTABLE)}."
+                f"The figures are {', '.join(types)}."
             )
-        if wanted := _unmet_requirement(name, value):
+        if wanted := _unmet_requirement(name, value, is_count=types[name] is int):
             raise HardwareError(
                 f"{file}: {name} must be {wanted}, not {brief(value)}. "
                 f"On {chip.generation} it is {getattr(chip, name)}."
@@ -207,9 +236,8 @@ def override(chip: Chip, file: str | os.PathLike[str]) -> Chip:
     return dataclasses.replace(chip, **changes)
 
 
-def _unmet_requirement(name: str, value: object) -> str | None:
+def _unmet_requirement(name: str, value: object, *, is_count: bool) -> str | None:
     least, most = next(limits for ending, limits in _RANGES.items() if name.endswith(ending))
-    is_count = _ADJUSTABLE[name] is int
     kind = "a positive whole number" if is_count else "a positive number"
     if not (type(value) is int or (type(value) is float and not is_count)):
         return kind

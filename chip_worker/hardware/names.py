@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable
 
-from chip_worker.hardware.chips import Chip, HardwareError, brief, generations, override
+from chip_worker.hardware.chips import Chip, Gpu, HardwareError, brief, generations, override, tpus
 from chip_worker.hardware.slices import Slice
 
 Shape = tuple[int, ...]
@@ -41,7 +41,7 @@ def parse_slice(
 ) -> Slice:
     """Reads `v5e-8`, `v5p:4x4x8`, `v5p-4x4x8` or any of them with `+wrap`, in any letter case.
 
-    A shape may end in `_twisted` or `_untwisted`.
+    A shape may end in `_twisted` or `_untwisted`. GPUs go by their count, as in `h100-64`.
     """
     _require_slice_count(num_slices)
     return _parse(name, num_slices, lambda x: x if chip_file is None else override(x, chip_file))
@@ -64,6 +64,10 @@ def _parse(name: str, num_slices: int, adjust: Callable[[Chip], Chip]) -> Slice:
         raise _unknown(name)
     prefix, cores, sides, twist, wrap = match.groups("")
     chip = _prefixes()[prefix]
+    if isinstance(chip, Gpu):
+        if sides or wrap:
+            raise _no_such_cluster(name, chip)
+        return _cluster(name, adjust(chip), int(cores), num_slices)
     if sides:
         shape = _sides(sides)
         if len(shape) != chip.dimensions or 0 in shape:
@@ -94,9 +98,35 @@ def _parse(name: str, num_slices: int, adjust: Callable[[Chip], Chip]) -> Slice:
     return slice_
 
 
+def _cluster(name: str, gpu: Chip, count: int, num_slices: int) -> Slice:
+    """In as few NVLink domains as can each have the same number of whole hosts."""
+    assert isinstance(gpu, Gpu)
+    if num_slices > 1:
+        raise HardwareError(
+            f"GPUs come in no slices, since one network joins them all. In place of {num_slices} "
+            f"slices, use {gpu.generation}-{count * num_slices}."
+        )
+    sizes = range(gpu.domain_chips, 0, -gpu.chips_per_host)
+    in_domain = next((size for size in sizes if count % size == 0), count)
+    if not 0 < count <= MOST_CHIPS or (in_domain not in sizes and count > gpu.chips_per_host):
+        raise _no_such_cluster(name, gpu)
+    return Slice(f"{gpu.generation}-{count}", gpu, (in_domain, count // in_domain), (False, False))
+
+
+def _no_such_cluster(name: str, gpu: Chip) -> HardwareError:
+    return HardwareError(
+        f"There is no cluster {brief(name)}. GPUs go by their count, as in {gpu.generation}-8 or "
+        f"{gpu.generation}-64: up to {gpu.chips_per_host} in one host, or whole hosts of so many, "
+        f"up to {MOST_CHIPS:,}."
+    )
+
+
 def named_slices(chip: Chip, num_slices: int = 1) -> list[Slice]:
     """A generation's slices that have a name, smallest first, as far as the limit of chips."""
     _require_slice_count(num_slices)
+    if isinstance(chip, Gpu):
+        counts = {chip.domain_chips, *(1 << n for n in range(chip.pod_chips.bit_length()))}
+        return [_cluster("", chip, count, num_slices) for count in sorted(counts)]
     singles = (parse_slice(f"{chip.generation}-{x}") for x in sorted(_shapes_by_cores(chip)))
     joined = (dataclasses.replace(slice_, chip=chip, num_slices=num_slices) for slice_ in singles)
     return [slice_ for slice_ in joined if slice_.chips <= MOST_CHIPS]
@@ -157,6 +187,8 @@ def _shapes_by_cores(chip: Chip) -> dict[int, Shape]:
 def _unknown(name: str) -> HardwareError:
     """The error for a mistyped name, with the valid names nearest in generation and size."""
     text = str(name).strip().lower().partition("+")[0]
+    if gpus := [x for x in generations() if x not in tpus() and re.search(rf"\b{x}", text)]:
+        return _no_such_cluster(name, generations()[gpus[0]])
     for nickname, generation in _NICKNAMES.items():
         text = text.replace(nickname, generation)
     chips, rest = _meant_generations(text)
@@ -166,7 +198,7 @@ def _unknown(name: str) -> HardwareError:
     return HardwareError(
         f"There is no slice {brief(name)}. The nearest are {', '.join(nearest)}. "
         "`podsim slices` lists more; a shape such as v5e:2x3 or v4:4x4x8_twisted, and the suffix "
-        "+wrap, also work."
+        "+wrap, also work, and for estimates so do GPUs, as in h100-8."
     )
 
 
@@ -179,9 +211,10 @@ def _meant_generations(text: str) -> tuple[list[Chip], str]:
     match = re.match(r"(?!\d+x\d)[tpuv_ -]*(\d)[_ -]*([a-z]?)", text)
     if match:
         for mark in (match[1] + match[2], match[1]):
-            if chips := [chip for prefix, chip in _prefixes().items() if mark in prefix]:
-                return list(dict.fromkeys(chips)), text[match.end() :]
-    return list(generations().values()), text[match.end() :] if match else text
+            named = tpus().values()
+            if chips := [x for x in named if any(mark in y for y in (x.generation, *x.aliases))]:
+                return chips, text[match.end() :]
+    return list(tpus().values()), text[match.end() :] if match else text
 
 
 def _nearest(chip: Chip, numbers: Shape, count: int) -> list[str]:

@@ -7,7 +7,7 @@ import json
 import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chip_worker.hardware.chips import Chip, HardwareError, brief, generations
+from chip_worker.hardware.chips import Chip, Gpu, HardwareError, brief, generations
 from chip_worker.hardware.faults import CUT, LinkFaults
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Slice:
     """A torus of chips, or several alike that the data-centre network joins.
 
     Chips are numbered along x, then y, then z, then slice. A chip's devices are consecutive.
+    GPUs have two axes and no torus: x is the place in an NVLink domain, and y is the domain.
     """
 
     name: str
@@ -52,6 +53,10 @@ class Slice:
     @property
     def devices(self) -> int:
         return self.chips * self.chip.devices
+
+    @property
+    def is_of_gpus(self) -> bool:
+        return isinstance(self.chip, Gpu)
 
     @property
     def device_grid(self) -> tuple[int, ...]:
@@ -110,7 +115,7 @@ class Slice:
             _, x, y, *beyond = self.device_position(device)
             return *reversed(beyond), y // 2, x // 2
 
-        return sorted(range(self.devices), key=host)
+        return sorted(range(self.devices), key=None if self.is_of_gpus else host)
 
     def devices_of_hosts(self, hosts: int) -> list[list[int]]:
         """Each host's, if the chips are shared out evenly among so many."""
@@ -122,6 +127,14 @@ class Slice:
             )
         devices, share = self.devices_by_host(), self.devices // hosts
         return [sorted(devices[at : at + share]) for at in range(0, self.devices, share)]
+
+    def require_tpus(self) -> None:
+        if self.is_of_gpus:
+            raise HardwareError(
+                f"{self.name} is of GPUs, which podsim only estimates and does not emulate. Give "
+                "it to `podsim estimate`, `podsim plan` or podsim.estimate, or run on a TPU slice "
+                "such as v5e-8."
+            )
 
     def check_spares(self, cubes: object) -> None:
         if type(cubes) is not int or not 0 <= cubes <= _MOST_SPARES:
@@ -149,9 +162,9 @@ class Slice:
     def fabric(self) -> "Fabric":
         """The links and their routes. This is where a slice chooses its builder."""
         # A builder needs NumPy, which the command would otherwise wait for each time it starts.
-        from chip_worker.hardware import torus
+        from chip_worker.hardware import switched, torus
 
-        return torus.build(self)
+        return switched.build(self) if self.is_of_gpus else torus.build(self)
 
     def slowness(self, chip: int, neighbour: int) -> float:
         ends = sorted((chip, neighbour))
@@ -216,10 +229,12 @@ class Slice:
         """Stored traces hold this text, so it may be another release's, with other figures."""
         fields = json.loads(text)
         stored = fields["chip"]
-        defaults = vars(generations()[stored["generation"]])
+        built_in = generations()[stored["generation"]]
         return cls(
             fields["name"],
-            Chip.from_figures({name: stored.get(name, value) for name, value in defaults.items()}),
+            built_in.from_figures(
+                {name: stored.get(name, x) for name, x in vars(built_in).items()}
+            ),
             tuple(fields["topology"]),
             tuple(fields["wraparound"]),
             fields["num_slices"],

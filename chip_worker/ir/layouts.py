@@ -4,9 +4,12 @@ Arrays are stored in tiles of 8 rows by 128 lanes (OpenXLA, docs/tiled_layout.md
 performance guide), so what an array takes depends on which two of its dimensions are tiled.
 """
 
+import contextlib
+import contextvars
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 from chip_worker.ir import dtypes
 
@@ -15,6 +18,18 @@ Shape = tuple[int, ...]
 
 LANES = 128
 SUBLANES = 8
+
+_has_tiles = contextvars.ContextVar("has_tiles", default=True)
+
+
+@contextlib.contextmanager
+def tiling(*, has_tiles: bool) -> Iterator[None]:
+    """A GPU's arrays have no tiles, so they are row-major and take no padding."""
+    token = _has_tiles.set(has_tiles)
+    try:
+        yield
+    finally:
+        _has_tiles.reset(token)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -32,8 +47,18 @@ def tile_rows(dtype: dtypes.DType, rows: int) -> int:
     return min(tiles, default=SUBLANES)
 
 
-@functools.lru_cache(maxsize=4096)
 def padded_bytes(dtype: dtypes.DType, shape: Shape, layout: Layout) -> int:
+    if _has_tiles.get():
+        return _tiled_bytes(dtype, shape, layout)
+    return -(-math.prod(shape) * dtypes.bits(dtype) // 8)
+
+
+def default_layout(dtype: dtypes.DType, shape: Shape) -> Layout:
+    return _least_padded(dtype, shape) if _has_tiles.get() else row_major(len(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _tiled_bytes(dtype: dtypes.DType, shape: Shape, layout: Layout) -> int:
     bits = dtypes.bits(dtype)
     sides = [shape[dimension] for dimension in layout] or [1]
     sides[0] = round_up(sides[0], LANES)
@@ -43,14 +68,14 @@ def padded_bytes(dtype: dtypes.DType, shape: Shape, layout: Layout) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def default_layout(dtype: dtypes.DType, shape: Shape) -> Layout:
+def _least_padded(dtype: dtypes.DType, shape: Shape) -> Layout:
     """Row-major, unless tiling two other dimensions pads less."""
     default = row_major(len(shape))
     others = (
         (*pair, *(dimension for dimension in default if dimension not in pair))
         for pair in itertools.permutations(default, 2)
     )
-    return min((default, *others), key=lambda layout: padded_bytes(dtype, shape, layout))
+    return min((default, *others), key=lambda layout: _tiled_bytes(dtype, shape, layout))
 
 
 def footprint(dtype: dtypes.DType, shape: Shape) -> int:

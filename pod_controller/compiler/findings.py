@@ -45,7 +45,7 @@ def examine(compiled: Compiled, main: Block, parts: Sequence[Part], slice_: Slic
         *_padding(compiled, slice_),
         *_underfilled(parts, slice_),
         *_relayouts(parts),
-        *_serial(parts),
+        *(() if slice_.is_of_gpus else _serial(parts)),
         *_undonated(compiled, main, slice_),
         *_replicated(compiled, slice_),
         *_single_device(compiled, parts, slice_),

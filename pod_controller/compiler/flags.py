@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from chip_worker.errors import Code, PodError
-from chip_worker.hardware import Chip, Slice
+from chip_worker.hardware import Chip, Gpu, Slice
 from pod_controller.compiler.cost.target import Options
 
 Flags = Mapping[str, str]
@@ -63,6 +63,9 @@ def is_on(flags: Flags, name: str, *, default: bool = False) -> bool:
 
 
 def options(flags: Flags, chip: Chip) -> Options:
+    if isinstance(chip, Gpu):  # As the published recipes have it: all collectives run beside it.
+        return Options()
+
     def switched_off(table: Mapping[str, tuple[str, ...]]) -> frozenset[str]:
         return frozenset(
             op
@@ -85,15 +88,17 @@ def options(flags: Flags, chip: Chip) -> Options:
 
 def with_scoped_vmem(slice_: Slice, flags: Flags) -> Slice:
     """The flag sets what any one kernel may take of VMEM, which leaves less for whole arrays."""
-    if (kibibytes := _number(flags, SCOPED_VMEM, least=1)) is None:
+    if slice_.is_of_gpus or (kibibytes := _number(flags, SCOPED_VMEM, least=1)) is None:
         return slice_
     chip = dataclasses.replace(slice_.chip, kernel_vmem_mib=kibibytes / 1024)
     return dataclasses.replace(slice_, chip=chip)
 
 
-def ignored(flags: Flags) -> list[str]:
+def ignored(flags: Flags, slice_: Slice) -> list[str]:
     """As a report's assumptions: one for them all."""
-    if not (names := sorted(flags.keys() - MODELLED)):
+    if not (
+        names := sorted(flags.keys() - ({SHARDED_RANDOM_BITS} if slice_.is_of_gpus else MODELLED))
+    ):
         return []
     return [f"These compiler flags are not modelled, and are ignored: {', '.join(names)}."]
 

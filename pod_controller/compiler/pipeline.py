@@ -1,5 +1,6 @@
 """The compiler after its frontend: the passes in their order, and what the plan then costs."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 
@@ -15,8 +16,7 @@ from chip_worker.ops import kind
 from pod_controller.compiler import accounts, findings, flags, limits, rewriting
 from pod_controller.compiler.analysis import verifier
 from pod_controller.compiler.analysis.memory import Memory
-from pod_controller.compiler.cost import power
-from pod_controller.compiler.cost.network import Network
+from pod_controller.compiler.cost import nccl, power
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.passes import (
     combine,
@@ -64,6 +64,7 @@ def tidy(block: Block, target: Target) -> Block:
 
 PASSES: list[Pass] = [
     offload.place_on_host,
+    _in_every_block(sparse_cores.offload_marked_ops),  # Before a rewrite drops their marks.
     _in_every_block(gathers.make_locally),
     _in_every_block(simplify.simplify),
     _in_every_block(reassociate.add_before_reducing),
@@ -78,7 +79,6 @@ PASSES: list[Pass] = [
     _in_every_block(loops.update_in_place),
     frequencies.find_frequencies,
     windowed.window_collectives,
-    _in_every_block(sparse_cores.offload_marked_ops),
     layout.assign_layouts,
     results.copy_shared_results,
     _in_every_block(combine.combine_gathers),
@@ -97,23 +97,27 @@ PASSES: list[Pass] = [
 ]
 
 
+# A GPU's arrays have no tiles to choose, and its compiler cuts no windows unless it is told to.
+_ONLY_FOR_TPUS = (windowed.window_collectives, layout.assign_layouts)
+
+
 def stages(main: Block, target: Target) -> Iterator[tuple[str, Block]]:
     """Each pass's name, and the program after it."""
     for rewrite in PASSES:
-        main = rewrite(main, target)
-        yield rewrite.__name__, main
+        if not (target.network.slice.is_of_gpus and rewrite in _ONLY_FOR_TPUS):
+            main = rewrite(main, target)
+            yield rewrite.__name__, main
 
 
 def make_plan(main: Block, target: Target) -> Block:
     """What chips execute and the clock times: one and the same."""
-    for rewrite in PASSES:
-        main = rewrite(main, target)
-    verifier.verify(main)
-    return main
+    ((_, plan),) = collections.deque(stages(main, target), maxlen=1)
+    verifier.verify(plan)
+    return plan
 
 
 def target_of(compiled: Compiled, slice_: Slice, power_share: float) -> Target:
-    network = Network(power.limited(slice_, power_share), np.array(compiled.devices))
+    network = nccl.network_of(power.limited(slice_, power_share), np.array(compiled.devices))
     return Target(network, flags.options(compiled.flags, slice_.chip))
 
 
@@ -136,15 +140,21 @@ def complete(compiled: Compiled, imported: Block, slice_: Slice) -> None:
     compiled.parts.extend(accounts.describe_part(part, levels, target) for part in parts)
     compiled.host_functions.extend(op["function"] for op in plan.walk() if op.name == "callback")
     compiled.findings.extend(findings.examine(compiled, imported, parts, slice_))
-    compiled.assumptions.extend(flags.ignored(compiled.flags))
+    compiled.assumptions.extend(flags.ignored(compiled.flags, slice_))
     _check_pallas_kernels(compiled, plan, target)
 
 
 def _check_pallas_kernels(compiled: Compiled, plan: Block, target: Target) -> None:
     calls = {(op.regions, op.source): op for op in plan.walk() if kind(op) is Kind.PALLAS}
+    is_for_gpus = target.network.slice.is_of_gpus
+    if calls and is_for_gpus:
+        compiled.assumptions.append(
+            "A GPU cannot run a TPU's Pallas kernels. It is assumed to have its own, such as "
+            "cuDNN's attention, with the same arithmetic and traffic."
+        )
     for call in calls.values():
         limits.check_cores(call, target.chip)
-        for finding in limits.overflows(call, target.chip):
+        for finding in () if is_for_gpus else limits.overflows(call, target.chip):
             compiled.findings.append(finding)
             refusal = PodError(Code.RESOURCE_EXHAUSTED, finding.message)
             compiled.cannot_run.CopyFrom(refusal.to_proto())

@@ -9,6 +9,7 @@ import sys
 
 from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
+from chip_worker.ir import layouts
 from chip_worker.ops import arithmetic
 from pod_controller.compiler import pipeline
 from pod_controller.compiler.frontend import reader
@@ -17,9 +18,12 @@ from pod_proto.compiler_pb2 import Compiled, CompileReply, CompileRequest
 
 
 def compile_program(request: CompileRequest) -> Compiled:
-    compiled, imported = reader.read_program(request)
-    with arithmetic.computing(is_ieee=request.is_ieee):  # What a pass folds is what a chip gives.
-        pipeline.complete(compiled, imported, Slice.from_json(request.slice))
+    slice_ = Slice.from_json(request.slice)
+    with layouts.tiling(has_tiles=not slice_.is_of_gpus):
+        compiled, imported = reader.read_program(request)
+        # What a pass folds is what a chip gives.
+        with arithmetic.computing(is_ieee=compiled.is_ieee):
+            pipeline.complete(compiled, imported, slice_)
     return compiled
 
 

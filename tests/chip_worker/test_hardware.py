@@ -181,7 +181,7 @@ def test_a_bad_chip_file_is_explained(tmp_path, text, complaint):
 
 def test_every_built_in_figure_is_one_that_a_file_may_set(tmp_path):
     for chip in generations().values():
-        names = [name for name in chips._ADJUSTABLE if name != "cube_side" or chip.cube_side]
+        names = [name for name in chips.adjustable(chip) if name != "cube_side" or chip.cube_side]
         lines = (f"{name} = {getattr(chip, name)}" for name in names)
         (tmp_path / "chip.toml").write_text("\n".join(lines))
         assert chips.override(chip, tmp_path / "chip.toml") == chip

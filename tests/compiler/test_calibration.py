@@ -44,17 +44,16 @@ def test_a_fit_finds_a_constant_despite_an_outlier_and_names_one_without_rows(ca
     assert inside < 1 < 10 < left_out
 
 
-def test_writing_sets_every_generation_that_shares_a_constant(calibrate, monkeypatch, tmp_path):
-    before = calibrate.CHIPS.read_text()
-    monkeypatch.setattr(calibrate, "CHIPS", tmp_path / "chips.toml")
-    calibrate.CHIPS.write_text(before)
-    constants = calibrate.read_constants({"fitted", "pooled", "training"})
+def test_writing_sets_every_generation_that_shares_a_constant(calibrate, tmp_path):
+    before, file = calibrate.CHIPS.read_text(), tmp_path / "chips.toml"
+    file.write_text(before)
+    constants = calibrate.read_constants(file, {"fitted", "pooled", "training"})
     assert {constant.name for constant in constants} == set(calibrate.PLAUSIBLE)
     assert calibrate.Constant("mxu_share", "v4", ("v2", "v3", "v4")) in constants
 
-    calibrate.write_constants(constants, range(100, 100 + len(constants)))
+    calibrate.write_constants(file, constants, range(100, 100 + len(constants)))
     expected = tomllib.loads(before)
     for value, constant in enumerate(constants, start=100):
         for generation in constant.users:
             expected[generation][constant.name]["value"] = value
-    assert tomllib.loads(calibrate.CHIPS.read_text()) == expected
+    assert tomllib.loads(file.read_text()) == expected

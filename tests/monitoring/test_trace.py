@@ -107,7 +107,7 @@ def test_loops_keep_their_sums_whether_unrolled_or_stretched(most):
     lanes = collections.defaultdict(list)
     for event in events:
         lanes[event.lane].append(event)
-    core, figures = lanes[timeline.CORE], record.to_report(slice_with("v5e-4"))
+    core, figures = lanes[timeline.CORE], record.to_report(parse_slice("v5e-4"))
     assert length == pytest.approx(figures.seconds)
     assert sum(x.seconds for x in core) == pytest.approx(length, rel=0.02)
     assert sum(x.span.flops * x.iterations for x in core) == pytest.approx(figures.flops)

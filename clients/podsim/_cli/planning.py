@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from chip_worker.hardware import brief, parse_slice
+from chip_worker.hardware import brief, parse_slice, tpus
 from podsim._cli import models, options, plan_table
 from podsim._cli.options import DOES_NOT_FIT, SLICE, AsJson, ChipFile, NumSlices
 from podsim._cli.plan_table import Row
@@ -39,6 +39,9 @@ def plan(
     batch: Annotated[int | None, models.BATCH] = None,
     length: Annotated[int | None, models.LENGTH] = None,
     slice_names: Annotated[list[str] | None, SLICE] = None,
+    gpus: Annotated[
+        bool, typer.Option("--gpus", help="Without --slice: try clusters of GPUs too.")
+    ] = False,
     num_slices: NumSlices = 1,
     chip: ChipFile = None,
     precision: Annotated[
@@ -91,6 +94,8 @@ def plan(
         models.refuse("--tokens", failure_rates=failure_rates, grid=grid, pue=pue)
     rates, grid, pue = _rates(failure_rates), grid or footprint.GRID, _pue(pue)
     grams = footprint.grams_per_kwh(grid)
+    if slice_names:
+        models.refuse("a search without --slice", gpus=gpus)
     config = load_config(model)
     work: Any
     if serve and prompt_len and output_len:
@@ -118,6 +123,8 @@ def plan(
     breadth = 2 if serve else 3  # A server's layers are unrolled, and so take longer to compile.
     families = functools.partial(search.doublings, num_slices=num_slices, chip_file=chip)
     dollars = plans.in_dollars(prices)
+    if not (slices or gpus):
+        dollars = {name: each for name, each in dollars.items() if name in tpus()}
     try:
         found = search.search(work, slices, families, dollars, _progress, breadth)
     except search.NothingFits as error:

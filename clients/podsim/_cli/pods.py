@@ -68,6 +68,7 @@ def up(
     if ephemeral and state_dir:
         raise PodsimError("--ephemeral keeps nothing, and --state-dir keeps jobs. Give only one.")
     slice_ = parse_slice(slice_name, num_slices, chip)
+    slice_.require_tpus()
     slice_.check_spares(spare_cubes)
     usual_folder = None if ephemeral or state_dir else folders.usual_state_folder(slice_)
     settings = Settings(

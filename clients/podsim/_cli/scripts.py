@@ -84,9 +84,10 @@ def run(
             status, job = script_process.run_in_turn(command, pod._client, slice_name or "", slice_)
             outputs.deliver(pod._client, job)
     elif slice_name:
-        hardware = parse_slice(slice_name, num_slices, chip).to_json()
+        hardware = parse_slice(slice_name, num_slices, chip)
+        hardware.require_tpus()
         settings = Settings(
-            hardware,
+            hardware.to_json(),
             for_script=True,
             ray_address=ray_address,
             transport=transport,

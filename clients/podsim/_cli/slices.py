@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from chip_worker.hardware import Slice, generations, named_slices, override, parse_slice
+from chip_worker.hardware import Slice, generations, named_slices, override, parse_slice, tpus
 from podsim._cli.options import AsJson, ChipFile, NumSlices, print_table
 
 # Larger slices have names too, but listing every multiple of a cube would bury the common ones.
@@ -25,7 +25,7 @@ def list_slices(
     if name is not None and not is_list:
         slices = [parse_slice(name, num_slices, chip)]
     else:
-        kinds = [generations()[name.lower()]] if name else list(generations().values())
+        kinds = [generations()[name.lower()]] if name else list(tpus().values())
         kinds = [override(each, chip) if chip else each for each in kinds]
         slices = [slice_ for each in kinds for slice_ in named_slices(each, num_slices)]
         slices = [
@@ -43,6 +43,8 @@ def list_slices(
     print_table(headings, list(map(_row, slices)))
     if name is None:
         print(f"These have up to {_LISTED_CHIPS} chips. `podsim slices v5p` lists all of a kind.")
+        gpus = ", ".join(each for each in generations() if each not in tpus())
+        print(f"Estimates also take GPUs by their count, as in h100-64: {gpus}.")
 
 
 def _row(slice_: Slice) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.extend import backend
 
-from chip_worker.hardware import Chip
+from chip_worker.hardware import Chip, Gpu, tpus
 
 # JAX keeps this in the keys of its caches, so a function is traced again for another chip.
 _device = jax.make_user_context()
@@ -27,6 +27,8 @@ _ASKING_THE_KIND = ("jax.experimental.pallas.", "jax_tpu_embedding.sparsecore.ut
 @contextlib.contextmanager
 def lowering_for(chip: Chip) -> Iterator[None]:
     _install()
+    if isinstance(chip, Gpu):  # JAX lowers kernels only for a TPU: the latest with one core.
+        chip = next(tpu for tpu in reversed(tpus().values()) if tpu.cores_per_device == 1)
     with _device(jax.sharding.AbstractDevice(chip.device_kind, chip.cores_per_device, "tpu")):
         yield
 

@@ -57,6 +57,7 @@ def outlook(
 
 
 def _failures_per_day(slice_: Slice, rates: Rates) -> float:
-    hosts = math.ceil(slice_.chips / CHIPS_OF_A_HOST)
+    in_host = slice_.chip.chips_per_host if slice_.is_of_gpus else CHIPS_OF_A_HOST
+    hosts = math.ceil(slice_.chips / in_host)
     cables = slice_.chips * len(slice_.topology)
     return (hosts * rates.hosts + cables * rates.cables + slice_.switches * rates.switches) / 100

@@ -55,9 +55,14 @@ def command(work: Training, plan: Plan, slice_: Slice) -> str:
     found["max_target_length"] = length
     for axis, size in {"fsdp": 1, **plan.mesh}.items():
         found[f"{axis if axis == 'dcn_data' else f'ici_{axis}'}_parallelism"] = size
-    found |= _remat(plan, work.config) | _blocks(work.config, length, plan, vmem_mib)
+    found |= _remat(plan, work.config)
     if plan.precision in _QUANTIZATION:
         found |= {"quantization": _QUANTIZATION[plan.precision], "use_qwix_quantization": True}
+    if slice_.is_of_gpus:
+        found |= {"hardware": "gpu", "attention": "cudnn_flash_te"}
+        found |= {"megablox": False} if work.config.experts else {}
+    else:
+        found |= _blocks(work.config, length, plan, vmem_mib)
     settings = " ".join(f"{key}={value}" for key, value in found.items())
     return f"{flags}python -m maxtext.trainers.pre_train.train {settings}"
 

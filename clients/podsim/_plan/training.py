@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from chip_worker.hardware import Chip, Slice
+from chip_worker.hardware import Chip, Gpu, Slice
 from pod_proto.compiler_pb2 import CompileRequest
 from podsim._plan import plans, search
 from podsim._plan.plans import Plan
@@ -37,7 +37,9 @@ _STATE_BYTES = 16  # For each weight: itself, its gradient and two moments, in f
 
 def vmem_mib(chip: Chip) -> int | None:
     """What published recipes let a kernel take."""
-    return int(min(chip.vmem_mib, 96)) if chip.vmem_mib >= 64 else None
+    return (
+        int(min(chip.vmem_mib, 96)) if chip.vmem_mib >= 64 and not isinstance(chip, Gpu) else None
+    )
 
 
 def default_mesh(config: Config, slice_: Slice) -> Mesh:
@@ -72,7 +74,7 @@ class Training:
                 f"{slice_.devices}."
             )
         room = slice_.chip.hbm_bytes
-        roomy = [x for x in dividing if self._least_bytes(x, _POLICIES[-1]) <= room]
+        roomy = [x for x in dividing if self.least_bytes(x, _POLICIES[-1]) <= room]
         roomy.sort(key=functools.partial(self._sent_bytes, slice_.chip))
         plain = [mesh for mesh in roomy if mesh["tensor"] == mesh["expert"] == mesh["context"] == 1]
         chosen = plain[:1] + [mesh for mesh in roomy if mesh not in plain[:1]][:_PROMISING]
@@ -100,7 +102,7 @@ class Training:
         """The first policy that has room, or else the last that fits."""
         found, unforeseen, room = None, 0.0, (1 - search.LEAST_FREE) * slice_.chip.hbm_bytes
         for policy in _POLICIES[self._first_policy.get(slice_, 0) :]:
-            least = self._least_bytes(mesh, policy)
+            least = self.least_bytes(mesh, policy)
             if least + unforeseen > room and policy is not _POLICIES[-1]:
                 continue
             request = self.request(slice_, mesh, precision=precision, **policy)
@@ -139,7 +141,7 @@ class Training:
         """A device's share."""
         return self.batch * self.length / math.prod(mesh.values())
 
-    def _least_bytes(self, mesh: Mesh, policy: Policy) -> float:
+    def least_bytes(self, mesh: Mesh, policy: Policy) -> float:
         """What must be in HBM at once: the state, kept tensors, and a layer or the logits."""
         config, experts = self.config, self.config.experts
         queries, keys = config.heads * config.head_width, config.key_heads * config.head_width
@@ -168,7 +170,11 @@ class Training:
         flops = 8 * (outside + share * inside) * tokens
         cells = chip.cores_per_device * chip.mxus_per_core * chip.mxu_side**2
         nanoseconds = flops / (2 * cells * chip.mxu_products_per_cell * chip.clock_ghz)
-        hidden = nanoseconds * 2 * chip.link_gbps
+        # A torus has a link each way. GPUs in several domains share their ports to the network.
+        is_spread = isinstance(chip, Gpu) and math.prod(mesh.values()) > chip.domain_chips
+        hidden = nanoseconds * (
+            chip.chips_per_host * chip.dcn_gbps if is_spread else 2 * chip.link_gbps
+        )
         weights = 6 * (outside + inside / mesh["expert"]) / tensor
         for_layer = 24 * config.width * (tensor - 1)
         for_layer += 12 * config.width * tensor * chosen * (mesh["expert"] ** 0.5 - 1)

@@ -164,6 +164,8 @@ def _roofline(events: Sequence[Event], peak: float, slice_: Slice) -> str:
 
 def _torus(program: Program, slice_: Slice) -> str:
     """The first slice, a square for each z. Stubs stand for links that wrap round or lead up."""
+    if slice_.is_of_gpus:
+        return "<p>GPUs have switches and no torus. The timeline has their two networks.</p>"
     if not program.links:
         return "<p>No link is used, or the slice has too many to list (above 512 chips).</p>"
     sent = {(x.chip, x.neighbour): x.bytes for x in program.links}

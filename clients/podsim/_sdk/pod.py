@@ -241,6 +241,7 @@ def launch(
     if transport not in TRANSPORTS:
         raise ValueError(f"transport must be 'auto' or 'grpc', not {transport!r}.")
     slice_ = parse_slice(slice, num_slices, chip)
+    slice_.require_tpus()
     slice_.check_spares(spare_cubes)
     settings = Settings(
         slice_.to_json(),

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from podsim._errors import PodsimError
 from podsim.models import _attention, _layers, _setup, _weights
-from podsim.models._config import Config, Kind, require_known
+from podsim.models._config import Config, Kind, require_known, require_size
 from podsim.models._matmuls import PRECISIONS
 from podsim.models._setup import FOR_TRAINING, Mesh, Setup
 from podsim.models._weights import Weights
@@ -20,6 +20,8 @@ NAMES = ("layer_input", "q", "k", "v", "context", "attn_out", "mlp_in", "mlp_out
 
 # What is kept besides each layer's input. The rest is computed again in the backward pass.
 REMAT = {"full": (), "minimal": ("q", "k", "v", "attn_out", "mlp_in", "mlp_out")}
+
+_MOST_MICRO_BATCHES = 1 << 16
 
 
 def layout(config: Config) -> Weights:
@@ -50,6 +52,7 @@ class Trainer:
         vmem_mib: What a kernel may take of VMEM. From 64, attention has larger blocks.
         attention: A causal kernel in place of splash. It gets one device's q, which is scaled, and
             its k and v, as [batch, head, position, width].
+        micro_batches: Into how many a step cuts its batch. It adds up their gradients.
         abstract: Whether the mesh is without devices, for `podsim.estimate`.
     """
 
@@ -68,8 +71,10 @@ class Trainer:
         vmem_mib: int | None = None,
         attention: Callable[[Array, Array, Array], Array] | None = None,
         learning_rate: float = 3e-4,
+        micro_batches: int = 1,
         abstract: bool = False,
     ) -> None:
+        require_size("The number of micro-batches", micro_batches, _MOST_MICRO_BATCHES)
         require_known("remat policy", [remat], REMAT)
         require_known("tensor to keep", [*save, *offload], NAMES)
         require_known("precision", [precision], PRECISIONS)
@@ -89,6 +94,7 @@ class Trainer:
             offload_src="device",
             offload_dst="pinned_host",
         )
+        self._micro_batches = micro_batches
         self._layout = layout(config)
         self._optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(learning_rate))
         self._shardings = self._state_shardings()
@@ -107,8 +113,7 @@ class Trainer:
 
     def train_step(self, state: Any, tokens: Array) -> tuple[Any, dict[str, Array]]:
         self._setup.require_shape(len(tokens), tokens.shape[1] - 1)
-        tokens = self._setup.split(tokens, "batch")
-        loss, gradients = jax.value_and_grad(self._loss)(state["weights"], tokens)
+        loss, gradients = self._gradients(state["weights"], self._setup.split(tokens, "batch"))
         updates, moments = self._optimizer.update(gradients, state["moments"], state["weights"])
         weights = optax.apply_updates(state["weights"], updates)
         return {"weights": weights, "moments": moments}, {"loss": loss}
@@ -123,6 +128,24 @@ class Trainer:
         )
         rows = self._setup.sharding((batch,), "batch")
         return state, jax.ShapeDtypeStruct((batch, length + 1), "i4", sharding=rows)
+
+    def _gradients(self, weights: Weights, tokens: Array) -> Any:
+        """After the loss."""
+        count, of_batch = self._micro_batches, jax.value_and_grad(self._loss)
+        if count == 1:
+            return of_batch(weights, tokens)
+        if len(tokens) % (parts := count * self._setup.parts("batch")):
+            raise PodsimError(
+                f"A batch of {len(tokens)} does not divide into {count} micro-batches on this "
+                f"mesh. Use a multiple of {parts}."
+            )
+
+        def add(totals: Any, batch: Array) -> tuple[Any, None]:
+            return jax.tree.map(lambda x, y: x + y / count, totals, of_batch(weights, batch)), None
+
+        batches = tokens.reshape(-1, count, tokens.shape[1]).swapaxes(0, 1)
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights)
+        return lax.scan(add, zeros, self._setup.split(batches, None, "batch"))[0]
 
     def _loss(self, weights: Weights, tokens: Array) -> Array:
         """The mean cross-entropy of each next token."""

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from chip_worker.hardware import Chip
+from chip_worker.hardware import Chip, Gpu
 from chip_worker.ir import layouts
 from chip_worker.ir.program import Block, Op, Space, Value
 from chip_worker.ir.traits import Kind, Unit
@@ -126,6 +126,8 @@ def _kernel(op: Op, read: int, written: int, chip: Chip) -> Work:
         (any(map(vector.reduces, inner)), chip.reduction_microseconds),
     ]
     latency = 1e-6 * sum(microseconds for is_paid, microseconds in latencies if is_paid)
+    if isinstance(chip, Gpu):
+        latency += 1e-6 * chip.launch_microseconds
     # With double buffering, all of the shorter is hidden but for filling and draining the pipeline.
     compute = on_mxu + on_vector - min(on_mxu, casting)
     steps = max(op.get("tiles", 1), (read + written) / (chip.dma_block_mib * 2**20))

@@ -10,11 +10,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from chip_worker.hardware import Chip
+from chip_worker.hardware import Chip, Gpu
 from chip_worker.ir import dtypes, layouts
 from chip_worker.ir.program import Op
 from chip_worker.ir.traits import Kind
 from chip_worker.ops import kind, mxu
+from pod_controller.compiler.cost import gpu
 
 # Products of bf16 pieces that make one f32 product (JAX's documentation of lax.Precision).
 _PASSES = {"DEFAULT": 1, "HIGH": 3, "HIGHEST": 6}
@@ -71,6 +72,8 @@ def uses_mxu(op: Op) -> bool:
 
 def speed(op: Op, chip: Chip) -> float:
     """How fast the op's types and precision go, where bf16 is 1."""
+    if isinstance(chip, Gpu):
+        return gpu.speed(op, chip)
     dtype = max((value.dtype for value in op.operands[:2]), key=dtypes.bits)
     bits = dtypes.bits(dtype)
     if dtypes.kind(dtype) in "biu":
@@ -101,6 +104,8 @@ def cycles(product: Product, speed: float, chip: Chip) -> float:
     """All of a device's MXUs, with whichever operand as the weights is quicker."""
     if product.flops == 0:
         return 0
+    if isinstance(chip, Gpu):
+        return gpu.cycles(product, speed, chip)
     units = chip.mxus_per_core * chip.cores_per_device
     swapped = product._replace(rows=product.columns, columns=product.rows)
     options = (x for each in (product, swapped) for x in _arrangements(each, speed, units, chip))
@@ -109,6 +114,8 @@ def cycles(product: Product, speed: float, chip: Chip) -> float:
 
 def steady_cycles(product: Product, speed: float, chip: Chip) -> float:
     """One core's MXUs, amid other products. The right side is the weights, as Mosaic has it."""
+    if isinstance(chip, Gpu):
+        return gpu.steady_cycles(product.flops, speed, chip)
     options = _arrangements(product, speed, chip.mxus_per_core, chip)
     return min(tiles * max(stream, load) for tiles, stream, load in options)
 

@@ -5,7 +5,7 @@ All of an op's groups run at once, so loads are summed on each link of the fabri
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Load(NamedTuple):
     sent: Array  # Bytes, in the shape of the fabric's table.
     hops: int  # The most that any of them travel.
     steps: int = 0  # Of a ring or a line: each member takes a block in, and passes it on.
+    far_steps: int = 0  # The same, between the domains of GPUs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +69,19 @@ class Network:
         self.slice = slice_
         self.devices = devices
         self.fabric = slice_.fabric
-        self._lists_links = slice_.chips <= MOST_CHIPS_WITH_LINKS
         self._transfers: dict[object, Transfer] = {}
         self._phase_loads: dict[object, Load] = {}
 
+    @property
+    def rules(self) -> "Mapping[str, Rule]":
+        return RULES
+
+    @property
+    def lists_links(self) -> bool:
+        return self.slice.chips <= MOST_CHIPS_WITH_LINKS
+
     def transfer(self, op: Op) -> Transfer:
-        rule = RULES[op.name]
+        rule = self.rules[op.name]
         op = packing.on_the_links(op)
         groups = op["groups"] if "groups" in op.attributes else op["source_target_pairs"]
         # A rule is told only what follows from this key, so ops with one key have one traffic.
@@ -104,7 +112,8 @@ class Network:
         if np.ndim(sizes):
             return self.exchange(np.arange(count)[:, None], np.arange(count), np.asarray(sizes))
         whole = round(float(sizes) * count)
-        return self._timed([_all_to_all(self, self.devices[None], Sizes(whole, whole, 1))])
+        rule = self.rules["all_to_all"]
+        return self._timed([rule(self, self.devices[None], Sizes(whole, whole, 1))])
 
     def path(self, sender: int, receiver: int) -> Path:
         """Between partitions."""
@@ -115,7 +124,7 @@ class Network:
 
     def link_bytes(self, counts: Iterable[tuple[Transfer, float]]) -> dict[tuple[int, int], float]:
         """What so many of each transfer send, by (chip, neighbour). A large slice has none."""
-        if not self._lists_links:
+        if not self.lists_links:
             return {}
         total = self.nothing_sent()
         for transfer, count in counts:
@@ -166,7 +175,7 @@ class Network:
             frozenset(lane.name for lane in lanes),
             crosses_slices=any(lane.crosses_slices for lane in lanes),
             bytes=float(sent.sum()),
-            sent=sent if self._lists_links else None,
+            sent=sent if self.lists_links else None,
         )
 
     def _seconds(self, load: Load) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from chip_worker.hardware import Chip
+from chip_worker.hardware import Chip, Gpu
 from chip_worker.ir import layouts
 from chip_worker.ir.program import Op, Value
 from chip_worker.ir.traits import Kind
@@ -71,10 +71,13 @@ def stretch_work(ops: Sequence[Op], weights: Collection[Value], chip: Chip) -> W
             _add(demand, op, chip)
     on_mxu = demand.mxu / chip.mxu_share
     on_alus = instructions.slots(demand.instructions, chip) / chip.vector_alus
-    on_vector = max(on_alus, demand.cross_lane, demand.stores)
-    cycles, unit = max((demand.scalar, "scalar"), (on_vector, "vector"), (on_mxu, "mxu"))
-    if on_mxu:
-        cycles += mxu.ramp_cycles(chip)
+    if isinstance(chip, Gpu):
+        # It stands for the GPU's own kernel. Some warps use the tensor cores while others do not.
+        cycles, unit = max((on_alus, "vector"), (on_mxu, "mxu"))
+    else:
+        on_vector = max(on_alus, demand.cross_lane, demand.stores)
+        cycles, unit = max((demand.scalar, "scalar"), (on_vector, "vector"), (on_mxu, "mxu"))
+        cycles += mxu.ramp_cycles(chip) if on_mxu else 0
     second = chip.clock_ghz * 1e9
     return Work(
         cycles / second,

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from chip_worker.hardware import Gpu
 from chip_worker.ir.program import Op, Space
 from chip_worker.ir.traits import Kind
 from chip_worker.ops import collectives, is_offloaded, kind
@@ -68,6 +69,10 @@ def _collective(op: Op, target: Target) -> Transfer:
     sums = 1 if graph.combines(op) else 0
     copies = 0 if graph.combines(op) and "axes" in op.attributes else 1
     core = work.moving((2 * sums + copies) * moved, (sums + copies) * moved, target.chip)
+    if isinstance(target.chip, Gpu):  # NCCL's kernel has some of the SMs for as long as it runs.
+        taken = links.seconds * target.chip.collective_core_share
+        core = dataclasses.replace(core, seconds=taken, dma_seconds=min(taken, core.seconds))
+        return Transfer(op.name, size, links.seconds, links.lanes, core)
     if "source_target_pairs" in op.attributes:  # One DMA, from memory to memory.
         core = dataclasses.replace(core, seconds=0, dma_seconds=0)
     is_beside = op.name in target.options.on_sparse_cores or "compute_on" in op.attributes

@@ -27,8 +27,8 @@ def place(mesh: Mapping[str, int], slice_: Slice) -> list[int]:
     """The device of each partition."""
     shape, size = tuple(mesh.values()), math.prod(mesh.values())
     listed = slice_.devices_by_host()
-    if size < slice_.devices or size == 1:
-        return listed[:size]  # A part of a slice need not be a torus.
+    if size < slice_.devices or size == 1 or slice_.is_of_gpus:
+        return listed[:size]  # These need not be a torus.
     core, *position, slice_index = slice_.device_position(np.arange(size))
     coords = np.stack([*position, 0 * core][:3], 1).tolist()
     devices = [

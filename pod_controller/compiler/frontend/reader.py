@@ -111,7 +111,8 @@ def _read(sent: bytes, request: compiler_pb2.CompileRequest) -> tuple[compiler_p
     read = {value: op.source for op in reversed(block.ops) if op.source for value in op.operands}
     for port, value in zip(inputs + outputs, block.parameters + block.results, strict=True):
         port.source = made.get(value) or read.get(value) or name
-    if not request.is_ieee:
+    is_ieee = request.is_ieee or slice_.is_of_gpus
+    if not is_ieee:
         refusals.refuse_what_a_tpu_lacks(block, inputs)
     block = user_layouts.apply(block, inputs + outputs, asked)
     compiled = compiler_pb2.Compiled(
@@ -124,7 +125,7 @@ def _read(sent: bytes, request: compiler_pb2.CompileRequest) -> tuple[compiler_p
         assumptions=dict.fromkeys(user_layouts.other_tiles(inputs + outputs, asked)),
         is_eager=is_eager,
         flags=given_flags,
-        is_ieee=request.is_ieee,
+        is_ieee=is_ieee,
         identity=identity,
         is_torch=request.is_hlo,
         is_replicated=request.is_replicated,

@@ -40,20 +40,23 @@ def offload_marked_ops(block: Block, target: Target) -> Block:
     if not (marked := [op for op in block.ops if "compute_on" in op.attributes]):
         return block
     limits.require_sparse_cores('compute_on("tpu_sparsecore")', marked[0].source, target.chip)
-    moved = {op for op in marked if _can_move(op)}
+    producer, uses = graph.producers(block.ops), graph.use_counts(block)
+    moved: set[Op] = set()
+    for op in filter(_can_move, marked):
+        if not _is_made_on_the_fly(op) or any(producer.get(x) in moved for x in op.operands):
+            moved.add(op)
     height = graph.heights(block, lambda before, after: not {before, after} <= moved)
     groups = collections.defaultdict(list)
     for op in filter(moved.__contains__, block.ops):
         groups[height[op]].append(op)
     working = [ops for ops in groups.values() if any(kind(op) is not Kind.VIEW for op in ops)]
-    producer, uses = graph.producers(block.ops), graph.use_counts(block)
     merged = rewriting.merge(block, working, lambda ops: _kernel(ops, producer, uses))
     return rewriting.remove_dead_ops(merged)
 
 
 def _can_move(op: Op) -> bool:
     has_arrays = any(value.size > 1 for value in op.operands + op.results)
-    return kind(op) in _OFFLOADABLE and has_arrays and not _is_made_on_the_fly(op)
+    return kind(op) in _OFFLOADABLE and has_arrays
 
 
 def _is_made_on_the_fly(op: Op) -> bool:
@@ -64,7 +67,8 @@ def _kernel(ops: Sequence[Op], producer: Mapping[Value, Op], uses: Mapping[Value
     """It has its own copy of each broadcast that it reads, which would otherwise be stored."""
     inner_uses = collections.Counter(value for op in ops for value in op.operands)
     needed = {value for op in ops for value in op.results if uses[value] > inner_uses[value]}
-    before = dict.fromkeys(producer[value] for value in inner_uses if value in producer)
+    makers = dict.fromkeys(producer[value] for value in inner_uses if value in producer)
+    before = (op for op in makers if op not in ops)
     inputs, body, outputs = rewriting.enclose([*filter(_is_made_on_the_fly, before), *ops], needed)
     scattered = {op.operands[0] for op in body.ops if op.name == "scatter"}
     updates = tuple(at for at, value in enumerate(body.parameters) if value in scattered)

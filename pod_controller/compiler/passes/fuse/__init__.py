@@ -13,5 +13,5 @@ from pod_controller.compiler.passes.fuse import growth, merges
 def fuse(block: Block, target: Target) -> Block:
     groups = growth.grow(block, target.chip)
     merges.merge_second_passes(groups, target.chip)
-    merges.merge_sums(groups)
+    merges.merge_sums(groups, target.chip)
     return groups.to_block()

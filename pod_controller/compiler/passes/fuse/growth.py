@@ -1,6 +1,6 @@
 """Grows each kernel from its results toward its operands, by what that costs."""
 
-from chip_worker.hardware import Chip
+from chip_worker.hardware import Chip, Gpu
 from chip_worker.ir.program import Block, Op, Space, Value
 from chip_worker.ir.traits import Aliasing, Kind
 from chip_worker.ops import kind, traits
@@ -23,6 +23,9 @@ _SAMPLE_RATIO = 1024
 # Such an array is not stored beside one that it can be made of, as f32 logits would be beside bf16
 # ones. Published runs fit only so.
 _HUGE_BYTES = 4 << 30
+
+# A GPU's matmul is a library's kernel. It can widen its operands, and do these to its result.
+_EPILOGUE = ("add", "convert", "multiply")
 
 
 def grow(block: Block, chip: Chip) -> Groups:
@@ -113,6 +116,8 @@ class _Growth:
         """Whether each of its readers should compute it, so that it is never stored."""
         if not readers or min(read.reach for read in readers.values()) is Reach.VIEWS:
             return False
+        if not all(self._can_take(group, op) for group in readers):
+            return False
         if kind(op) in (Kind.MATMUL, Kind.REDUCTION):
             (group, read), *others = readers.items()
             return not others and read.reach is Reach.ANY and self._has_room(group, op)
@@ -126,6 +131,14 @@ class _Growth:
         if size >= _HUGE_BYTES and self._recipe(op).bytes < 1.01 * size and not has_matmul:
             return True
         return self._seconds_inside(op, readers) < self._seconds_stored(op, readers)
+
+    def _can_take(self, group: Group, op: Op) -> bool:
+        if not isinstance(self._chip, Gpu):
+            return True
+        if kind(op) is Kind.MATMUL:
+            return all(kind(x) is Kind.VIEW or x.name in _EPILOGUE for x in group.ops)
+        is_widening = op.name == "convert" and op.result.packed_bytes > op.operands[0].packed_bytes
+        return not group.matmul or is_widening
 
     def _has_room(self, group: Group, op: Op) -> bool:
         if kind(op) is Kind.MATMUL:
@@ -188,7 +201,7 @@ class _Growth:
             return []
         if sum(group.matmul is not None for group in first) > 1:
             return []
-        if not can_store(first, *op.results):
+        if not can_store(first, *op.results) or not all(self._can_take(x, op) for x in first):
             return []
         if kind(op) in (Kind.MATMUL, Kind.REDUCTION):
             return first if all(self._has_room(group, op) for group in first) else []

@@ -2,7 +2,7 @@
 
 import collections
 
-from chip_worker.hardware import Chip
+from chip_worker.hardware import Chip, Gpu
 from chip_worker.ir.program import Value
 from chip_worker.ir.traits import Kind
 from chip_worker.ops import kind
@@ -22,7 +22,7 @@ def merge_siblings(groups: Groups, value: Value) -> None:
             groups.merge_all(siblings)
 
 
-def merge_sums(groups: Groups) -> None:
+def merge_sums(groups: Groups, chip: Chip) -> None:
     """A reduction that needs nothing else, such as a bias's gradient, joins its array's kernel."""
     maker = {value: group for group in groups for value in _outputs(group)}
     for group in groups:
@@ -33,6 +33,8 @@ def merge_sums(groups: Groups) -> None:
         makers = {maker[value].find() for value in read}
         largest = max(read, key=lambda value: value.size, default=None)
         if not largest or len(makers) > 1 or not (earlier := makers.pop()).is_kernel:
+            continue
+        if earlier.matmul and isinstance(chip, Gpu):
             continue
         only_reduces = all(value.size < largest.size for value in group.stored)
         if only_reduces and groups.readers(read)[group].reach is Reach.ANY:
