@@ -116,7 +116,7 @@ class Row:
         for weight, compiled, plan in self.plans:
             is_sustained = compiled.power_share == self.slice.chip.power_share
             share = chip.power_share if is_sustained else compiled.power_share
-            with layouts.tiling(has_tiles=not slice_.is_of_gpus):
+            with layouts.tiling_of(slice_):
                 seconds += weight * Timer(pipeline.target_of(compiled, slice_, share)).seconds(plan)
         unit = workloads.unit_of(self.fields)
         return np.log(seconds / unit / workloads.measured(self.fields)) - self.excused

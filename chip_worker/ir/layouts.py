@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from chip_worker.hardware import Slice
 from chip_worker.ir import dtypes
 
 Layout = tuple[int, ...]  # An array's dimensions, from minor to major.
@@ -23,13 +24,17 @@ _has_tiles = contextvars.ContextVar("has_tiles", default=True)
 
 
 @contextlib.contextmanager
-def tiling(*, has_tiles: bool) -> Iterator[None]:
+def tiling_of(slice_: Slice) -> Iterator[None]:
     """A GPU's arrays have no tiles, so they are row-major and take no padding."""
-    token = _has_tiles.set(has_tiles)
+    token = _has_tiles.set(not slice_.is_of_gpus)
     try:
         yield
     finally:
         _has_tiles.reset(token)
+
+
+def has_tiles() -> bool:
+    return _has_tiles.get()
 
 
 def round_up(count: int, multiple: int) -> int:

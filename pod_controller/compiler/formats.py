@@ -38,7 +38,7 @@ def tiled(value: Value) -> TiledLayout:
         tiles.append((32 // bits, 1))  # So many rows share each word.
     return TiledLayout(
         minor_to_major=value.layout,
-        tiles=[TiledLayout.Tile(sides=sides) for sides in tiles],
+        tiles=[TiledLayout.Tile(sides=sides) for sides in tiles if layouts.has_tiles()],
         element_bits=bits if bits < 8 else 0,
     )
 
@@ -67,4 +67,5 @@ def to_text(layout: TiledLayout) -> str:
     order = ",".join(map(str, layout.minor_to_major))
     tiles = "".join(f"({','.join(map(str, tile.sides))})" for tile in layout.tiles)
     bits = f"E({layout.element_bits})" if layout.element_bits else ""
-    return f"{{{order}:T{tiles}{bits}}}"
+    details = f"T{tiles}{bits}" if tiles else bits
+    return f"{{{order}:{details}}}" if details else f"{{{order}}}"

@@ -19,7 +19,7 @@ from pod_proto.compiler_pb2 import Compiled, CompileReply, CompileRequest
 
 def compile_program(request: CompileRequest) -> Compiled:
     slice_ = Slice.from_json(request.slice)
-    with layouts.tiling(has_tiles=not slice_.is_of_gpus):
+    with layouts.tiling_of(slice_):
         compiled, imported = reader.read_program(request)
         # What a pass folds is what a chip gives.
         with arithmetic.computing(is_ieee=compiled.is_ieee):

@@ -10,6 +10,7 @@ import grpc
 
 from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
+from chip_worker.ir import layouts
 from pod_controller.fleet.faults import FaultInjector
 from pod_controller.fleet.fleet import Fleet
 from pod_controller.jobs import strategies
@@ -100,7 +101,8 @@ class EstimatingService(pod_pb2_grpc.PodServicer):
     ) -> pod_pb2.Report:
         async with self._answering(context):
             executable = await self._runtime.load(request)
-            estimate = alone(executable, Slice.from_json(request.slice))
+            with layouts.tiling_of(slice_ := Slice.from_json(request.slice)):
+                estimate = alone(executable, slice_)
             return pod_pb2.Report(
                 json=report.to_json(estimate.to_report()), trace=estimate.to_trace()
             )

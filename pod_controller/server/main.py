@@ -11,6 +11,7 @@ import grpc
 
 from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
+from chip_worker.ir import layouts
 from pod_controller.compiler.process import Compiler
 from pod_controller.fleet.chips import Chips
 from pod_controller.fleet.cubes import Cubes
@@ -175,7 +176,8 @@ def main(folder: Path) -> None:
     events = Events(os.fdopen(os.dup(sys.stdout.fileno()), "w"))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # So that a stray print corrupts nothing.
     threading.Thread(target=lifetime.clear_up_when_orphaned, args=(folder,), daemon=True).start()
-    asyncio.run(serve_or_explain(folder, events))
+    with layouts.tiling_of(Slice.from_json(Settings.read(folder).slice)):
+        asyncio.run(serve_or_explain(folder, events))
 
 
 if __name__ == "__main__":

@@ -97,6 +97,12 @@ def losses(config, mesh, tokens=TOKENS, **options):
     return found
 
 
+def test_micro_batches_give_the_gradients_of_the_whole(on_cpu):
+    config = tiny("llama")
+    whole, cut = (losses(config, {}, dtype="f4", micro_batches=count) for count in (1, 2))
+    np.testing.assert_allclose(cut, whole, rtol=1e-4)
+
+
 @pytest.mark.slow
 def test_it_trains_on_a_pod_as_on_one_cpu_device(pod, highest, request):
     config, tokens = tiny("llama", num_key_value_heads=1), np.tile(TOKENS[:2], 20)[:, :257]

@@ -18,7 +18,8 @@ REFERENCE = ROOT / "benchmarks/reference"
 @pytest.mark.timeout(900)
 def test_every_set_meets_its_target():
     errors = collections.defaultdict(list)
-    tables = [x for x in REFERENCE.glob("*.csv") if x.stem not in ("hbm", "maxtext", "serving")]
+    apart = ("energy", "gpu_collectives", "gpu_training", "hbm", "maxtext", "serving")
+    tables = [x for x in REFERENCE.glob("*.csv") if x.stem not in apart]
     rows = json.loads(subprocess.check_output([*COMMAND, *tables, "--json"]))
     steps = [row for row in rows if "step_s" in row]
     assert len(steps) == 33
@@ -53,6 +54,22 @@ def test_a_decoding_step_and_a_prefill_are_near_their_published_times(tmp_path):
     *rows, last = json.loads(subprocess.check_output([*COMMAND, tmp_path / "rows.csv", "--json"]))
     errors = [row["predicted"] / float(row["seconds"]) - 1 for row in rows]
     assert (errors, last["predicted"]) == (pytest.approx([0, 0], abs=0.16), None)
+
+
+@pytest.mark.slow
+def test_the_gpus_meet_their_targets(tmp_path):
+    heading, *lines = (REFERENCE / "gpu_training.csv").read_text().splitlines()
+    # The smallest run of each model, type and GPU stands for the larger ones.
+    dense = {(x[1], *x[3:5]): x for x in (line.split(",") for line in lines[::-1]) if x[10] == "1"}
+    (tmp_path / "steps.csv").write_text("\n".join([heading, *map(",".join, dense.values())]))
+    tables = REFERENCE / "gpu_collectives.csv", tmp_path / "steps.csv"
+    rows = json.loads(subprocess.check_output([*COMMAND, *tables, "--json"]))
+    for column, count, target in (("seconds", 113, 0.12), ("step_seconds", 12, 0.10)):
+        known = [row for row in rows if column in row and row["predicted"]]
+        assert len(known) == count
+        assert statistics.mean(abs(x["predicted"] / float(x[column]) - 1) for x in known) < target
+    assert all(row["fits"] for row in known)
+    assert all(row["predicted"] is None for row in rows if int(row.get("pp", 1)) > 1)
 
 
 def test_other_tables_keep_their_order_and_need_no_measurements(tmp_path):

@@ -52,6 +52,7 @@ def test_a_jobs_metrics_are_those_of_its_report(service):
     assert program.seconds < after.value("podsim_job_step_wall_seconds", job_id=job.id) < 10
     for name, share in {
         "podsim_chip_mxu_utilization_ratio": program.mxu_utilization,
+        "podsim_chip_power_watts": program.joules / program.seconds / 8,
         "tensorcore_utilization": 100 * program.mxu_utilization,
         "duty_cycle": 100 * (1 - program.exposed_comm_seconds / program.seconds),
         "memory_bandwidth_utilization": 100 * program.hbm_traffic_bytes / program.seconds / 819e9,
@@ -71,6 +72,7 @@ def test_a_jobs_metrics_are_those_of_its_report(service):
         assert counted == total - sent[chip, neighbour]
     assert 0 < max(after.values("podsim_link_utilization_ratio")) < 1
     eventually(lambda: is_idle(service))
+    assert Scrape(service).values("podsim_chip_power_watts") == [35] * 8
 
 
 def test_gkes_metrics_have_its_labels(service):

@@ -184,7 +184,8 @@ def estimate(table, function, *more, slice="tpu7x:2x1x1", **options):
     ids = np.zeros((2, table.batch, 3), np.int32) + np.arange(table.batch, dtype="i4")[:, None]
     rows = jax.NamedSharding(mesh, SPLIT)
     inputs = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=rows), table.inputs(ids)
+        lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=rows),
+        table.inputs(ids),
     )
     values = jax.ShapeDtypeStruct((table.rows, table.width), jnp.float32, sharding=rows)
     state = {"t": embedding.EmbeddingVariables(values, embedding_spec.SGDSlotVariables())}

@@ -1,6 +1,7 @@
 """A plan as the settings of a MaxText run."""
 
 import dataclasses
+import math
 
 from chip_worker.hardware import Slice
 from podsim._plan import training
@@ -53,8 +54,7 @@ def command(work: Training, plan: Plan, slice_: Slice) -> str:
     found = _model(work.config) | _window(work.config)
     found["per_device_batch_size"] = f"{work.batch / slice_.devices:g}"
     found["max_target_length"] = length
-    for axis, size in {"fsdp": 1, **plan.mesh}.items():
-        found[f"{axis if axis == 'dcn_data' else f'ici_{axis}'}_parallelism"] = size
+    found |= {f"{axis}_parallelism": size for axis, size in _axes(plan, slice_).items()}
     found |= _remat(plan, work.config)
     if plan.precision in _QUANTIZATION:
         found |= {"quantization": _QUANTIZATION[plan.precision], "use_qwix_quantization": True}
@@ -65,6 +65,21 @@ def command(work: Training, plan: Plan, slice_: Slice) -> str:
         found |= _blocks(work.config, length, plan, vmem_mib)
     settings = " ".join(f"{key}={value}" for key, value in found.items())
     return f"{flags}python -m maxtext.trainers.pre_train.train {settings}"
+
+
+def _axes(plan: Plan, slice_: Slice) -> dict[str, int]:
+    """To MaxText, an NVLink domain is a slice. The last axes lie within one."""
+    within, found = slice_.topology[0] if slice_.is_of_gpus else slice_.devices, {}
+    for axis, size in reversed((plan.mesh | {"fsdp": plan.mesh.get("fsdp", 1)}).items()):
+        inside = 1 if axis == "dcn_data" else math.gcd(size, within)
+        within //= inside
+        if inside > 1 or axis == "fsdp":
+            found[f"ici_{axis}"] = inside
+        if size > inside:
+            found[f"dcn_{axis.removeprefix('dcn_')}"] = size // inside
+    if slice_.is_of_gpus:  # Or MaxText would give it all that is left.
+        found.setdefault("dcn_data", 1)
+    return dict(reversed(found.items()))
 
 
 def _model(config: Config) -> dict[str, object]:
