@@ -7,6 +7,7 @@ if it has a state folder. SIGQUIT ends the pod without waiting for that.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -17,11 +18,12 @@ from pathlib import Path
 
 import psutil
 
-from pod_controller.fleet import ray_settings
+from pod_controller.fleet import nursery, ray_settings
 from pod_controller.server import events, lifetime
 from pod_proto.settings import SAVE_SECONDS, Settings
 
 _FROZEN_SECONDS = 4  # A controller that stays stopped will save nothing.
+_MODULE = (sys.executable, "-P", "-m")
 
 
 def main(folder: Path, owner: int) -> None:
@@ -33,12 +35,15 @@ def main(folder: Path, owner: int) -> None:
     try:
         settings = Settings.read(folder)
         with log.open("wb") as errors:
-            controller = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pod_controller.server.main", str(folder)],
+            start = functools.partial(
+                subprocess.Popen,
                 cwd=folder,  # Ray puts this on its workers' import path.
                 env=ray_settings.environment(folder, on_cluster=bool(settings.ray_address)),
                 stderr=errors,
             )
+            controller = start([*_MODULE, "pod_controller.server.main", str(folder)])
+            if sys.platform == "linux" and not (settings.estimating or settings.ray_address):
+                start([*_MODULE, nursery.__name__, str(nursery.socket_in(folder))], stdout=errors)
         while os.getppid() == owner or Settings.is_detached(folder):
             if stop.wait(0.1) or hurry.is_set() or controller.poll() == 0:
                 break

@@ -48,9 +48,10 @@ def group_of(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_state_folder(tmp_path_factory):
-    """`podsim up` must not meet the jobs of whoever runs the tests."""
+    """Pods must not meet the jobs and the compiled programs of whoever runs the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("PODSIM_CACHE_DIR", str(tmp_path_factory.mktemp("programs")))
         yield
 
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from chip_worker.errors import Code, PodError
+from pod_controller.compiler.cache import Cache
 from pod_proto.compiler_pb2 import Compiled, CompileReply, CompileRequest
 
 LENGTH = struct.Struct("<q")
@@ -21,8 +22,10 @@ _DEADLINE_SECONDS = 600
 
 
 class Compiler:
-    def __init__(self, log: Path, *, is_ieee: bool) -> None:
+    def __init__(self, log: Path, cache: Cache | None = None, *, is_ieee: bool) -> None:
         self._log = log
+        self._cache = cache
+        self._starting: asyncio.Task[None] | None = None
         self._is_ieee = is_ieee
         self._turn = asyncio.Lock()
         self._process: asyncio.subprocess.Process | None = None
@@ -31,14 +34,30 @@ class Compiler:
         self.wall_seconds = 0.0
         self.recompilations = 0  # Its callers count these, since only they can tell.
 
-    async def start(self) -> None:
-        async with self._turn:
-            await self._replace()
+    def start(self) -> None:
+        """Nothing waits for that but a program that the cache lacks."""
+
+        async def start_process() -> None:
+            async with self._turn:
+                with contextlib.suppress(PodError):  # That program tries again, and is told why.
+                    await self._replace()
+
+        self._starting = asyncio.create_task(start_process())
 
     async def compile(self, request: CompileRequest) -> Compiled:
         request.is_ieee = self._is_ieee
         # A client that leaves must not leave its reply in the pipe for the next one to read.
-        return await asyncio.shield(self._compile(request))
+        compiling = self._through(self._cache, request) if self._cache else self._compile(request)
+        return await asyncio.shield(compiling)
+
+    async def _through(self, cache: Cache, request: CompileRequest) -> Compiled:
+        entry = cache.entry_for(request)
+        if compiled := cache.read(entry):
+            self.compilations += 1
+            return compiled
+        compiled = await self._compile(request)
+        cache.write(entry, compiled)
+        return compiled
 
     async def _compile(self, request: CompileRequest) -> Compiled:
         async with self._turn:

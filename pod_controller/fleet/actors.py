@@ -3,16 +3,20 @@
 import asyncio
 import dataclasses
 import logging
+import subprocess
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import ray
+from ray._private import services
 from ray._private.node import Node
 
 from chip_worker.errors import Code, PodError
 from chip_worker.server import ChipServer
+from pod_controller.fleet import fork_request, nursery, ray_settings
 from pod_proto import channels
 from pod_proto.security import Secrets
 
@@ -22,6 +26,17 @@ _START_SECONDS_PER_CHIP = 60
 # These start the autoscaler, the dashboard and the relay of logs. A pod has no use for them, they
 # would take a third of a small one's start, and `ray.init` has no switch for them.
 _UNUSED_HELPERS = ("start_monitor", "start_api_server", "start_log_monitor")
+
+# The raylet insists on two agents, which serve only a dashboard and runtime environments. A `cat`
+# lasts as long as they would. With these ports, the raylet does not wait for theirs.
+_WITHOUT_AGENTS = (
+    "--dashboard_agent_command=sh -c cat",
+    "--runtime_env_agent_command=sh -c cat",
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+    "--dashboard_agent_listen_port=-1",
+    "--runtime_env_agent_port=1",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +56,17 @@ Relocate = Callable[[Sequence[Site], int], Awaitable[Site]]
 
 def start_local_ray(chips: int, folder: Path) -> list[Site]:
     """Call it on the main thread: Ray's processes die with the thread that made them."""
-    with mock.patch.multiple(Node, **dict.fromkeys(_UNUSED_HELPERS, mock.DEFAULT)):
+    ray_settings.hide_extras()
+    start_process = services.start_ray_process
+
+    def start_lean_process(command: list[str], *others: Any, **options: Any) -> Any:
+        is_raylet = command[0] == services.RAYLET_EXECUTABLE
+        return start_process(_lean(command, folder) if is_raylet else command, *others, **options)
+
+    with (
+        mock.patch.multiple(Node, **dict.fromkeys(_UNUSED_HELPERS, mock.DEFAULT)),
+        mock.patch.object(services, "start_ray_process", start_lean_process),
+    ):
         ray.init(
             address="local",
             include_dashboard=False,
@@ -55,6 +80,15 @@ def start_local_ray(chips: int, folder: Path) -> list[Site]:
             _temp_dir=str(folder / "ray"),
         )
     return [Site({"resources": {"chip": 1}})] * chips
+
+
+def _lean(raylet: list[str], folder: Path) -> list[str]:
+    """Its command, with workers from the nursery and without agents. The last of a flag holds."""
+    flag = "--python_worker_command="
+    usual = next(each for each in raylet if each.startswith(flag))
+    _, _, worker = usual.partition("setup_worker.py")
+    asking = [sys.executable, "-IS", fork_request.__file__, str(nursery.socket_in(folder))]
+    return [*raylet, flag + subprocess.list2cmdline(asking) + worker.lstrip('"'), *_WITHOUT_AGENTS]
 
 
 class Actors:

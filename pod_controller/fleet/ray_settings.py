@@ -3,6 +3,7 @@
 import os
 import secrets
 import site
+import sys
 from pathlib import Path
 
 # Chips already outnumber cores, and a thread count must not change the order of a sum.
@@ -54,3 +55,9 @@ def environment(folder: Path, *, on_cluster: bool) -> dict[str, str]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "TMPDIR": str(folder),
     }
+
+
+def hide_extras() -> None:
+    """Ray imports these if it finds them, which takes a third of a second. A pod uses neither."""
+    for name in ("aiohttp", "pydantic"):
+        sys.modules[name] = None  # type: ignore[assignment]

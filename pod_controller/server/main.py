@@ -12,6 +12,7 @@ import grpc
 from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
 from chip_worker.ir import layouts
+from pod_controller.compiler.cache import Cache
 from pod_controller.compiler.process import Compiler
 from pod_controller.fleet.chips import Chips
 from pod_controller.fleet.cubes import Cubes
@@ -50,15 +51,16 @@ class Controller:
         self.is_estimating = self._settings.estimating
         self._slice = Slice.from_json(self._settings.slice)
         self._token = (folder / "token").read_text()
+        cache = Cache(Path(self._settings.cache_folder)) if self._settings.cache_folder else None
         self._compiler = Compiler(
-            folder / "compiler.log", is_ieee=self._settings.arithmetic == "ieee"
+            folder / "compiler.log", cache, is_ieee=self._settings.arithmetic == "ieee"
         )
         self._recorder = Recorder(self._slice)  # Of the clients that are not jobs.
         listeners.require_free_ports(self._settings)
 
     async def serve_estimates(self) -> None:
         events, most_steps = self._events, self._settings.max_steps
-        await self._compiler.start()
+        self._compiler.start()
         steps = None
         if most_steps:
             steps = StepLimit(most_steps, lambda: events.send(stop=str(most_steps)))
@@ -77,11 +79,10 @@ class Controller:
         settings = self._settings
         state_folder = Path(settings.state_folder or self._folder / "state")
         store = Store(state_folder, or_next_free=settings.numbers_state_folders)
-        compiler_started = asyncio.create_task(self._compiler.start())
+        self._compiler.start()
         await asyncio.sleep(0)  # Lets the compiler's process begin loading while Ray blocks us.
         identity = self._identity(store.folder)
         fleet = await self._start_chips(identity)
-        await compiler_started
         meter, faults = Meter(), FaultInjector(fleet)
         everywhere = meter.listener(self._slice, range(self._slice.chips))
         runtime = Runtime(Chips(fleet), self._compiler, listeners=[everywhere])

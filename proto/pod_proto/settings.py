@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Self
 
+import platformdirs
+
 from pod_proto import channels
 
 TRANSPORTS = ("auto", "grpc")
@@ -14,6 +16,8 @@ TRANSPORTS = ("auto", "grpc")
 ARITHMETICS = ("tpu", "ieee")
 ARITHMETIC_VARIABLE = "PODSIM_ARITHMETIC"
 IEEE_ADVICE = f"To run it on podsim all the same, start the pod with {ARITHMETIC_VARIABLE}=ieee."
+
+CACHE_VARIABLE = "PODSIM_CACHE_DIR"
 
 # The longest that a job's checkpoint may take when the job is cancelled or its pod is ended.
 SAVE_SECONDS = 600
@@ -30,6 +34,12 @@ def _chosen_arithmetic() -> str:
     return os.environ.get(ARITHMETIC_VARIABLE) or "tpu"
 
 
+def usual_cache_folder() -> str | None:
+    """An empty variable turns the cache off."""
+    folder = os.environ.get(CACHE_VARIABLE, platformdirs.user_cache_dir("podsim") + "/programs")
+    return str(Path(folder).expanduser().absolute()) if folder else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     slice: str  # See Slice.to_json.
@@ -41,6 +51,7 @@ class Settings:
     transport: str = "auto"  # One of TRANSPORTS.
     arithmetic: str = dataclasses.field(default_factory=_chosen_arithmetic)  # One of ARITHMETICS.
     state_folder: str | None = None  # An absolute path.
+    cache_folder: str | None = dataclasses.field(default_factory=usual_cache_folder)
     numbers_state_folders: bool = False  # If FOLDER is in use, it takes FOLDER.2, and so on.
     host: str = channels.LOOPBACK
     uses_tls: bool = True  # Beyond loopback.

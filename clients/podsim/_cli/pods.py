@@ -14,7 +14,7 @@ import typer
 
 from chip_worker.hardware import CUT, Slice, format_bytes, parse_slice
 from pod_proto import channels, job_pb2, pod_pb2
-from pod_proto.settings import CERTIFICATE_FILE, SAVE_SECONDS, Settings
+from pod_proto.settings import CERTIFICATE_FILE, SAVE_SECONDS, Settings, usual_cache_folder
 from podsim._cli import options
 from podsim._cli.options import (
     Address,
@@ -77,6 +77,7 @@ def up(
         ray_address=ray_address,
         transport=transport,
         state_folder=absolute(state_dir or usual_folder),
+        cache_folder=None if ephemeral else usual_cache_folder(),
         numbers_state_folders=bool(usual_folder),
         host=channels.LOOPBACK if host == "localhost" else host.strip("[]"),
         uses_tls=not no_tls,
