@@ -7,7 +7,6 @@ if it has a state folder. SIGQUIT ends the pod without waiting for that.
 """
 
 import contextlib
-import functools
 import os
 import signal
 import subprocess
@@ -15,6 +14,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -23,7 +23,6 @@ from pod_controller.server import events, lifetime
 from pod_proto.settings import SAVE_SECONDS, Settings
 
 _FROZEN_SECONDS = 4  # A controller that stays stopped will save nothing.
-_MODULE = (sys.executable, "-P", "-m")
 
 
 def main(folder: Path, owner: int) -> None:
@@ -35,15 +34,18 @@ def main(folder: Path, owner: int) -> None:
     try:
         settings = Settings.read(folder)
         with log.open("wb") as errors:
-            start = functools.partial(
-                subprocess.Popen,
-                cwd=folder,  # Ray puts this on its workers' import path.
-                env=ray_settings.environment(folder, on_cluster=bool(settings.ray_address)),
-                stderr=errors,
-            )
-            controller = start([*_MODULE, "pod_controller.server.main", str(folder)])
+            environment = ray_settings.environment(folder, on_cluster=bool(settings.ray_address))
+
+            def start(module: str, path: Path, output: IO[bytes] | None) -> subprocess.Popen[bytes]:
+                command = [sys.executable, "-P", "-m", module, str(path)]
+                # Ray puts the working folder on its workers' import path.
+                return subprocess.Popen(
+                    command, cwd=folder, env=environment, stdout=output, stderr=errors
+                )
+
+            controller = start("pod_controller.server.main", folder, None)
             if sys.platform == "linux" and not (settings.estimating or settings.ray_address):
-                start([*_MODULE, nursery.__name__, str(nursery.socket_in(folder))], stdout=errors)
+                start(nursery.__name__, nursery.socket_in(folder), errors)
         while os.getppid() == owner or Settings.is_detached(folder):
             if stop.wait(0.1) or hurry.is_set() or controller.poll() == 0:
                 break

@@ -146,6 +146,7 @@ class Gpu(Chip):
 
     launch_microseconds: float  # To start a kernel, and to drain its last wave.
     tf32_speedup: float  # Over bf16.
+    fp4_speedup: float  # That of fp8, if it must be widened to that.
     narrow_share: float  # Of `mxu_share`, that products of 8 bits keep.
     domain_chips: int  # That NVLink's switches join.
     dcn_share: float  # Of that network's bandwidth, sustained.

@@ -104,7 +104,7 @@ def _cluster(name: str, gpu: Chip, count: int, num_slices: int) -> Slice:
     if num_slices > 1:
         raise HardwareError(
             f"GPUs come in no slices, since one network joins them all. In place of {num_slices} "
-            f"slices, use {gpu.generation}-{count * num_slices}."
+            f"slices, give the count of all the GPUs, as in {gpu.generation}-64."
         )
     sizes = range(gpu.domain_chips, 0, -gpu.chips_per_host)
     in_domain = next((size for size in sizes if count % size == 0), count)

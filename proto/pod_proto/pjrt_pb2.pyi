@@ -320,6 +320,7 @@ class Request(_message.Message):
     LAUNCH_FIELD_NUMBER: _builtins.int
     GOODBYE_FIELD_NUMBER: _builtins.int
     LINE_FIELD_NUMBER: _builtins.int
+    DEFAULT_LAYOUT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Of the reply, if it wants one."""
     fetch: _builtins.int
@@ -347,6 +348,8 @@ class Request(_message.Message):
     def launch(self) -> Global___Request.Launch: ...
     @_builtins.property
     def goodbye(self) -> Global___Request.Goodbye: ...
+    @_builtins.property
+    def default_layout(self) -> _program_pb2.ArrayType: ...
     def __init__(
         self,
         *,
@@ -364,12 +367,13 @@ class Request(_message.Message):
         launch: Global___Request.Launch | None = ...,
         goodbye: Global___Request.Goodbye | None = ...,
         line: _builtins.str = ...,
+        default_layout: _program_pb2.ArrayType | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compile", b"compile", "copy", b"copy", "fetch", b"fetch", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "launch", b"launch", "line", b"line", "memory", b"memory", "piece", b"piece", "put", b"put", "until_ready", b"until_ready"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compile", b"compile", "copy", b"copy", "default_layout", b"default_layout", "fetch", b"fetch", "goodbye", b"goodbye", "hello", b"hello", "kind", b"kind", "launch", b"launch", "line", b"line", "memory", b"memory", "piece", b"piece", "put", b"put", "until_ready", b"until_ready"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compile", b"compile", "copy", b"copy", "dropped_buffers", b"dropped_buffers", "dropped_programs", b"dropped_programs", "fetch", b"fetch", "goodbye", b"goodbye", "hello", b"hello", "id", b"id", "kind", b"kind", "launch", b"launch", "line", b"line", "memory", b"memory", "piece", b"piece", "put", b"put", "until_ready", b"until_ready"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compile", b"compile", "copy", b"copy", "default_layout", b"default_layout", "dropped_buffers", b"dropped_buffers", "dropped_programs", b"dropped_programs", "fetch", b"fetch", "goodbye", b"goodbye", "hello", b"hello", "id", b"id", "kind", b"kind", "launch", b"launch", "line", b"line", "memory", b"memory", "piece", b"piece", "put", b"put", "until_ready", b"until_ready"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "put", "piece", "copy", "fetch", "until_ready", "memory", "compile", "launch", "goodbye", "line"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "put", "piece", "copy", "fetch", "until_ready", "memory", "compile", "launch", "goodbye", "line", "default_layout"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -385,7 +389,10 @@ class Program(_message.Message):
 
         SHARD_FIELD_NUMBER: _builtins.int
         MEMORY_KIND_FIELD_NUMBER: _builtins.int
+        LAYOUT_FIELD_NUMBER: _builtins.int
         memory_kind: _builtins.str
+        layout: _builtins.str
+        """In XLA's words."""
         @_builtins.property
         def shard(self) -> _program_pb2.ArrayType: ...
         def __init__(
@@ -393,10 +400,11 @@ class Program(_message.Message):
             *,
             shard: _program_pb2.ArrayType | None = ...,
             memory_kind: _builtins.str = ...,
+            layout: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_kind", b"memory_kind", "shard", b"shard"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "memory_kind", b"memory_kind", "shard", b"shard"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -500,6 +508,7 @@ class Reply(_message.Message):
     PROGRAM_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
     ASKS_LINE_FIELD_NUMBER: _builtins.int
     LOSS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
@@ -507,6 +516,7 @@ class Reply(_message.Message):
     """Of a fetch. An empty reply follows the last."""
     group: _builtins.str
     """To a hello. It is the same for those processes, and for no others."""
+    layout: _builtins.str
     asks_line: _builtins.bool
     """These two answer no request."""
     loss: _builtins.str
@@ -526,14 +536,15 @@ class Reply(_message.Message):
         program: Global___Program | None = ...,
         memory: _pod_pb2.DeviceMemory | None = ...,
         group: _builtins.str = ...,
+        layout: _builtins.str = ...,
         asks_line: _builtins.bool = ...,
         loss: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["asks_line", b"asks_line", "failure", b"failure", "group", b"group", "kind", b"kind", "loss", b"loss", "memory", b"memory", "piece", b"piece", "program", b"program"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["asks_line", b"asks_line", "failure", b"failure", "group", b"group", "kind", b"kind", "layout", b"layout", "loss", b"loss", "memory", b"memory", "piece", b"piece", "program", b"program"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asks_line", b"asks_line", "failure", b"failure", "group", b"group", "id", b"id", "kind", b"kind", "loss", b"loss", "memory", b"memory", "piece", b"piece", "program", b"program"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asks_line", b"asks_line", "failure", b"failure", "group", b"group", "id", b"id", "kind", b"kind", "layout", b"layout", "loss", b"loss", "memory", b"memory", "piece", b"piece", "program", b"program"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "piece", "program", "memory", "group", "asks_line", "loss"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failure", "piece", "program", "memory", "group", "layout", "asks_line", "loss"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

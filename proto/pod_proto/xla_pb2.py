@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from pod_proto import compiler_pb2 as pod__proto_dot_compiler__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/xla.proto\x12\npodsim.xla\"\x9d\x01\n\x10\x44\x65viceAssignment\x12\x15\n\rreplica_count\x18\x01 \x01(\x05\x12\x17\n\x0fpartition_count\x18\x02 \x01(\x05\x12:\n\npartitions\x18\x03 \x03(\x0b\x32&.podsim.xla.DeviceAssignment.Partition\x1a\x1d\n\tPartition\x12\x10\n\x08replicas\x18\x01 \x03(\x03\"\xc5\x03\n\x0e\x43ompileOptions\x12/\n\x05\x62uild\x18\x03 \x01(\x0b\x32 .podsim.xla.CompileOptions.Build\x12\x34\n\x05\x66lags\x18\x07 \x03(\x0b\x32%.podsim.xla.CompileOptions.FlagsEntry\x1a\xa7\x01\n\x05\x42uild\x12\x30\n\nassignment\x18\t \x01(\x0b\x32\x1c.podsim.xla.DeviceAssignment\x12\x19\n\x11\x63hooses_shardings\x18\n \x01(\x08\x12\x1c\n\x14propagate_to_results\x18\x0c \x03(\x08\x12\x1f\n\x17propagate_to_parameters\x18\x12 \x03(\x08\x12\x12\n\nuse_shardy\x18\x13 \x01(\x08\x1aS\n\x04\x46lag\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x10\n\x06switch\x18\x02 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x03 \x01(\x03H\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x42\x06\n\x04kind\x1aM\n\nFlagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.podsim.xla.CompileOptions.Flag:\x02\x38\x01\"\xb6\x01\n\x05Shape\x12\x14\n\x0c\x65lement_type\x18\x02 \x01(\x05\x12\x12\n\ndimensions\x18\x03 \x03(\x03\x12#\n\x08\x65lements\x18\x04 \x03(\x0b\x32\x11.podsim.xla.Shape\x12(\n\x06layout\x18\x05 \x01(\x0b\x32\x18.podsim.xla.Shape.Layout\x12\x12\n\nis_dynamic\x18\x06 \x03(\x08\x1a \n\x06Layout\x12\x16\n\x0eminor_to_major\x18\x01 \x03(\x03\"q\n\x0cProgramShape\x12%\n\nparameters\x18\x01 \x03(\x0b\x32\x11.podsim.xla.Shape\x12!\n\x06result\x18\x02 \x01(\x0b\x32\x11.podsim.xla.Shape\x12\x17\n\x0fparameter_names\x18\x03 \x03(\t\"\xdd\x04\n\x06Module\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nentry_name\x18\x02 \x01(\t\x12\x34\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32\x1e.podsim.xla.Module.Computation\x12\'\n\x05shape\x18\x04 \x01(\x0b\x32\x18.podsim.xla.ProgramShape\x12\r\n\x05\x65ntry\x18\x06 \x01(\x03\x12:\n\x10result_shardings\x18\x0c \x01(\x0b\x32 .podsim.xla.Module.TupleSharding\x12\x1b\n\x13parameter_shardings\x18\x0e \x03(\x0c\x1a\xa1\x01\n\x0bInstruction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06opcode\x18\x02 \x01(\t\x12 \n\x05shape\x18\x03 \x01(\x0b\x32\x11.podsim.xla.Shape\x12\x18\n\x10parameter_number\x18\t \x01(\x03\x12\x1a\n\x12\x63ustom_call_target\x18\x1c \x01(\t\x12\n\n\x02id\x18# \x01(\x03\x12\x10\n\x08operands\x18$ \x03(\x03\x1a\x94\x01\n\x0b\x43omputation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x0cinstructions\x18\x02 \x03(\x0b\x32\x1e.podsim.xla.Module.Instruction\x12\'\n\x05shape\x18\x04 \x01(\x0b\x32\x18.podsim.xla.ProgramShape\x12\n\n\x02id\x18\x05 \x01(\x03\x12\x0c\n\x04root\x18\x06 \x01(\x03\x1a/\n\rTupleSharding\x12\x0c\n\x04type\x18\x01 \x01(\x05\x12\x10\n\x08\x65lements\x18\x05 \x03(\x0c\"\x15\n\x05Named\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x9e\x01\n\x10ModuleWithConfig\x12\"\n\x06module\x18\x01 \x01(\x0b\x32\x12.podsim.xla.Module\x12\x33\n\x06\x63onfig\x18\x02 \x01(\x0b\x32#.podsim.xla.ModuleWithConfig.Config\x1a\x31\n\x06\x43onfig\x12\'\n\x05shape\x18\x01 \x01(\x0b\x32\x18.podsim.xla.ProgramShapeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13pod_proto/xla.proto\x12\npodsim.xla\x1a\x18pod_proto/compiler.proto\"\x9d\x01\n\x10\x44\x65viceAssignment\x12\x15\n\rreplica_count\x18\x01 \x01(\x05\x12\x17\n\x0fpartition_count\x18\x02 \x01(\x05\x12:\n\npartitions\x18\x03 \x03(\x0b\x32&.podsim.xla.DeviceAssignment.Partition\x1a\x1d\n\tPartition\x12\x10\n\x08replicas\x18\x01 \x03(\x03\"\xc5\x03\n\x0e\x43ompileOptions\x12/\n\x05\x62uild\x18\x03 \x01(\x0b\x32 .podsim.xla.CompileOptions.Build\x12\x34\n\x05\x66lags\x18\x07 \x03(\x0b\x32%.podsim.xla.CompileOptions.FlagsEntry\x1a\xa7\x01\n\x05\x42uild\x12\x30\n\nassignment\x18\t \x01(\x0b\x32\x1c.podsim.xla.DeviceAssignment\x12\x19\n\x11\x63hooses_shardings\x18\n \x01(\x08\x12\x1c\n\x14propagate_to_results\x18\x0c \x03(\x08\x12\x1f\n\x17propagate_to_parameters\x18\x12 \x03(\x08\x12\x12\n\nuse_shardy\x18\x13 \x01(\x08\x1aS\n\x04\x46lag\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x10\n\x06switch\x18\x02 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x03 \x01(\x03H\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x42\x06\n\x04kind\x1aM\n\nFlagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.podsim.xla.CompileOptions.Flag:\x02\x38\x01\"\x8f\x01\n\x05Shape\x12\x14\n\x0c\x65lement_type\x18\x02 \x01(\x05\x12\x12\n\ndimensions\x18\x03 \x03(\x03\x12#\n\x08\x65lements\x18\x04 \x03(\x0b\x32\x11.podsim.xla.Shape\x12#\n\x06layout\x18\x05 \x01(\x0b\x32\x13.podsim.TiledLayout\x12\x12\n\nis_dynamic\x18\x06 \x03(\x08\"q\n\x0cProgramShape\x12%\n\nparameters\x18\x01 \x03(\x0b\x32\x11.podsim.xla.Shape\x12!\n\x06result\x18\x02 \x01(\x0b\x32\x11.podsim.xla.Shape\x12\x17\n\x0fparameter_names\x18\x03 \x03(\t\"\xdd\x04\n\x06Module\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nentry_name\x18\x02 \x01(\t\x12\x34\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32\x1e.podsim.xla.Module.Computation\x12\'\n\x05shape\x18\x04 \x01(\x0b\x32\x18.podsim.xla.ProgramShape\x12\r\n\x05\x65ntry\x18\x06 \x01(\x03\x12:\n\x10result_shardings\x18\x0c \x01(\x0b\x32 .podsim.xla.Module.TupleSharding\x12\x1b\n\x13parameter_shardings\x18\x0e \x03(\x0c\x1a\xa1\x01\n\x0bInstruction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06opcode\x18\x02 \x01(\t\x12 \n\x05shape\x18\x03 \x01(\x0b\x32\x11.podsim.xla.Shape\x12\x18\n\x10parameter_number\x18\t \x01(\x03\x12\x1a\n\x12\x63ustom_call_target\x18\x1c \x01(\t\x12\n\n\x02id\x18# \x01(\x03\x12\x10\n\x08operands\x18$ \x03(\x03\x1a\x94\x01\n\x0b\x43omputation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x0cinstructions\x18\x02 \x03(\x0b\x32\x1e.podsim.xla.Module.Instruction\x12\'\n\x05shape\x18\x04 \x01(\x0b\x32\x18.podsim.xla.ProgramShape\x12\n\n\x02id\x18\x05 \x01(\x03\x12\x0c\n\x04root\x18\x06 \x01(\x03\x1a/\n\rTupleSharding\x12\x0c\n\x04type\x18\x01 \x01(\x05\x12\x10\n\x08\x65lements\x18\x05 \x03(\x0c\"\x15\n\x05Named\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x9e\x01\n\x10ModuleWithConfig\x12\"\n\x06module\x18\x01 \x01(\x0b\x32\x12.podsim.xla.Module\x12\x33\n\x06\x63onfig\x18\x02 \x01(\x0b\x32#.podsim.xla.ModuleWithConfig.Config\x1a\x31\n\x06\x43onfig\x12\'\n\x05shape\x18\x01 \x01(\x0b\x32\x18.podsim.xla.ProgramShapeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,36 +34,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMPILEOPTIONS_FLAGSENTRY']._loaded_options = None
   _globals['_COMPILEOPTIONS_FLAGSENTRY']._serialized_options = b'8\001'
-  _globals['_DEVICEASSIGNMENT']._serialized_start=36
-  _globals['_DEVICEASSIGNMENT']._serialized_end=193
-  _globals['_DEVICEASSIGNMENT_PARTITION']._serialized_start=164
-  _globals['_DEVICEASSIGNMENT_PARTITION']._serialized_end=193
-  _globals['_COMPILEOPTIONS']._serialized_start=196
-  _globals['_COMPILEOPTIONS']._serialized_end=649
-  _globals['_COMPILEOPTIONS_BUILD']._serialized_start=318
-  _globals['_COMPILEOPTIONS_BUILD']._serialized_end=485
-  _globals['_COMPILEOPTIONS_FLAG']._serialized_start=487
-  _globals['_COMPILEOPTIONS_FLAG']._serialized_end=570
-  _globals['_COMPILEOPTIONS_FLAGSENTRY']._serialized_start=572
-  _globals['_COMPILEOPTIONS_FLAGSENTRY']._serialized_end=649
-  _globals['_SHAPE']._serialized_start=652
-  _globals['_SHAPE']._serialized_end=834
-  _globals['_SHAPE_LAYOUT']._serialized_start=802
-  _globals['_SHAPE_LAYOUT']._serialized_end=834
-  _globals['_PROGRAMSHAPE']._serialized_start=836
-  _globals['_PROGRAMSHAPE']._serialized_end=949
-  _globals['_MODULE']._serialized_start=952
-  _globals['_MODULE']._serialized_end=1557
-  _globals['_MODULE_INSTRUCTION']._serialized_start=1196
-  _globals['_MODULE_INSTRUCTION']._serialized_end=1357
-  _globals['_MODULE_COMPUTATION']._serialized_start=1360
-  _globals['_MODULE_COMPUTATION']._serialized_end=1508
-  _globals['_MODULE_TUPLESHARDING']._serialized_start=1510
-  _globals['_MODULE_TUPLESHARDING']._serialized_end=1557
-  _globals['_NAMED']._serialized_start=1559
-  _globals['_NAMED']._serialized_end=1580
-  _globals['_MODULEWITHCONFIG']._serialized_start=1583
-  _globals['_MODULEWITHCONFIG']._serialized_end=1741
-  _globals['_MODULEWITHCONFIG_CONFIG']._serialized_start=1692
-  _globals['_MODULEWITHCONFIG_CONFIG']._serialized_end=1741
+  _globals['_DEVICEASSIGNMENT']._serialized_start=62
+  _globals['_DEVICEASSIGNMENT']._serialized_end=219
+  _globals['_DEVICEASSIGNMENT_PARTITION']._serialized_start=190
+  _globals['_DEVICEASSIGNMENT_PARTITION']._serialized_end=219
+  _globals['_COMPILEOPTIONS']._serialized_start=222
+  _globals['_COMPILEOPTIONS']._serialized_end=675
+  _globals['_COMPILEOPTIONS_BUILD']._serialized_start=344
+  _globals['_COMPILEOPTIONS_BUILD']._serialized_end=511
+  _globals['_COMPILEOPTIONS_FLAG']._serialized_start=513
+  _globals['_COMPILEOPTIONS_FLAG']._serialized_end=596
+  _globals['_COMPILEOPTIONS_FLAGSENTRY']._serialized_start=598
+  _globals['_COMPILEOPTIONS_FLAGSENTRY']._serialized_end=675
+  _globals['_SHAPE']._serialized_start=678
+  _globals['_SHAPE']._serialized_end=821
+  _globals['_PROGRAMSHAPE']._serialized_start=823
+  _globals['_PROGRAMSHAPE']._serialized_end=936
+  _globals['_MODULE']._serialized_start=939
+  _globals['_MODULE']._serialized_end=1544
+  _globals['_MODULE_INSTRUCTION']._serialized_start=1183
+  _globals['_MODULE_INSTRUCTION']._serialized_end=1344
+  _globals['_MODULE_COMPUTATION']._serialized_start=1347
+  _globals['_MODULE_COMPUTATION']._serialized_end=1495
+  _globals['_MODULE_TUPLESHARDING']._serialized_start=1497
+  _globals['_MODULE_TUPLESHARDING']._serialized_end=1544
+  _globals['_NAMED']._serialized_start=1546
+  _globals['_NAMED']._serialized_end=1567
+  _globals['_MODULEWITHCONFIG']._serialized_start=1570
+  _globals['_MODULEWITHCONFIG']._serialized_end=1728
+  _globals['_MODULEWITHCONFIG_CONFIG']._serialized_start=1679
+  _globals['_MODULEWITHCONFIG_CONFIG']._serialized_end=1728
 # @@protoc_insertion_point(module_scope)

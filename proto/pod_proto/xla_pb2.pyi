@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from pod_proto import compiler_pb2 as _compiler_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -173,24 +174,6 @@ Global___CompileOptions: _TypeAlias = CompileOptions  # noqa: Y015
 class Shape(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class Layout(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        MINOR_TO_MAJOR_FIELD_NUMBER: _builtins.int
-        @_builtins.property
-        def minor_to_major(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-        def __init__(
-            self,
-            *,
-            minor_to_major: _abc.Iterable[_builtins.int] | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["minor_to_major", b"minor_to_major"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     ELEMENT_TYPE_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     ELEMENTS_FIELD_NUMBER: _builtins.int
@@ -204,7 +187,7 @@ class Shape(_message.Message):
         """Of a tuple."""
 
     @_builtins.property
-    def layout(self) -> Global___Shape.Layout: ...
+    def layout(self) -> _compiler_pb2.TiledLayout: ...
     @_builtins.property
     def is_dynamic(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]: ...
     def __init__(
@@ -213,7 +196,7 @@ class Shape(_message.Message):
         element_type: _builtins.int = ...,
         dimensions: _abc.Iterable[_builtins.int] | None = ...,
         elements: _abc.Iterable[Global___Shape] | None = ...,
-        layout: Global___Shape.Layout | None = ...,
+        layout: _compiler_pb2.TiledLayout | None = ...,
         is_dynamic: _abc.Iterable[_builtins.bool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015

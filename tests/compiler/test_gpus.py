@@ -62,6 +62,13 @@ def test_a_large_matmul_goes_at_the_rate_of_its_type(dtype, precision, teraflops
     assert 2 * 4096**3 / seconds == pytest.approx(teraflops * 1e12, rel=0.12)
 
 
+@pytest.mark.parametrize(("name", "speedup"), [("h100-1", 1), ("b200-1", 2)])
+def test_only_blackwell_multiplies_fp4_faster_than_fp8(name, speedup):
+    arrays = (array(16384, 16384, dtype=x) for x in (jnp.float8_e4m3fn, jnp.float4_e2m1fn))
+    fp8, fp4 = (plan(jnp.dot, x, x, slice=name).seconds for x in arrays)
+    assert fp8 / fp4 == pytest.approx(speedup, rel=0.1)
+
+
 def test_its_arrays_have_no_padding_and_change_shape_for_nothing():
     def split(x):
         return jnp.tanh(x).reshape(1000, 100, 3) + 1
@@ -119,7 +126,7 @@ def test_a_tpus_flags_and_limits_do_not_hold(x64):
 def test_no_pod_is_made_of_them():
     with pytest.raises(ValueError, match="h100-8 is of GPUs, which podsim only estimates"):
         podsim.launch("h100-8")
-    with pytest.raises(ValueError, match="In place of 2 slices, use h100-16"):
+    with pytest.raises(ValueError, match="In place of 2 slices, give the count"):
         parse_slice("h100-8", 2)
 
 

@@ -73,6 +73,12 @@ def test_what_a_host_can_do_with_its_arrays(service, tmp_path):
         assert compiled.cost_analysis()["flops"] > 0
         assert compiled.memory_analysis().argument_size_in_bytes > 0
 
+        from jax.experimental.layout import Format, Layout
+        assert jax.device_put(np.ones((1024, 8))).format.layout == Layout((1, 0), ((8, 128),))
+        linear = Format(Layout((0, 1), ((8,),)), rows)  # That of the SparseCores' tables.
+        table = jax.jit(lambda x: x + 1, out_shardings=linear)(x)
+        assert table.format == linear and float(table.sum()) == 40
+
         def tell(shard):
             jax.debug.print("shard {}", shard[0, 0])
             return shard

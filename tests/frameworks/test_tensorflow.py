@@ -119,6 +119,11 @@ def test_the_plugins_structs_are_those_of_xlas_header():
         f"offsetof(PJRT_Api, PJRT_{name}) == {8 * (plugin._HEADER_WORDS + slot)}"
         for name, slot in abi.SLOTS.items()
     ]
+    claims += [
+        f"offsetof(PJRT_Layouts_Extension, PJRT_{name}) == {8 * (plugin._EXTENSION_WORDS + slot)}"
+        for name, slot in abi.LAYOUT_SLOTS.items()
+    ]
+    claims.append(f"PJRT_Extension_Type_Layouts == {plugin._LAYOUTS_EXTENSION}")
     for name in abi.STRUCTS:
         for field, place in abi.ffi.typeof(name).fields:
             claims.append(f"offsetof(PJRT_{name}, {field}) == {place.offset}")
@@ -130,7 +135,7 @@ def test_the_plugins_structs_are_those_of_xlas_header():
     claims += [
         f"PJRT_Buffer_Type_{x} == {abi.ELEMENT_TYPES.index(y)}" for y, x in spellings.items()
     ]
-    source = '#include "xla/pjrt/c/pjrt_c_api.h"\n'
+    source = '#include "xla/pjrt/c/pjrt_c_api_layouts_extension.h"\n'
     source += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
     headers = Path(importlib.util.find_spec("tensorflow").origin).parent / "include"
     command = ["c++", "-fsyntax-only", "-I", headers, "-x", "c++", "-"]

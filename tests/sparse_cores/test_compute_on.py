@@ -105,3 +105,14 @@ def test_a_pallas_kernel_for_them_is_refused_by_name():
 
     with pytest.raises(podsim.PodsimError, match=r"`through_a_tile` at .* is for a SparseCore"):
         podsim.estimate(copy, array(8, 128, dtype="f4"), slice="v5p-8")
+
+
+def test_it_pays_for_as_much_of_an_array_as_it_touches():
+    def seconds(function):
+        shapes = array(1 << 22, 128, dtype="f4"), array(8, dtype="i4")
+        return plan(offloaded(function), *shapes, slice="tpu7x-2").seconds
+
+    whole = seconds(lambda x, ids: x.sum())
+    assert seconds(lambda x, ids: x[:8] + 1) < whole / 100
+    assert seconds(lambda x, ids: jax.lax.dynamic_slice_in_dim(x, ids[0], 8) + 1) < whole / 100
+    assert seconds(lambda x, ids: (x[ids], x.sum())) >= whole

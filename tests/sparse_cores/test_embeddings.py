@@ -199,11 +199,23 @@ def test_a_lookup_hides_behind_the_cores_own_work():
     alone = estimate(table, table.look_up)
     matmul = estimate(table, lambda inputs, state, x: x @ x, x)
     both = estimate(table, lambda inputs, state, x: (table.look_up(inputs, state), x @ x), x)
-    assert "as many, and as distinct" in alone.assumptions[0]
+    assert "as distinct as its limits" in alone.assumptions[0]
     assert alone.kernels[0].unit == "sparsecore"
     assert both.seconds < max(alone.seconds, matmul.seconds) + 0.2 * min(
         alone.seconds, matmul.seconds
     )
+
+
+def test_a_sum_that_queues_behind_a_lookup_leaves_it_its_time():
+    table = Table(rows=1 << 20, width=128, batch=8192, limits=(4096, 4096))
+    x = array(DEVICES * 1024, 1024, mesh=mesh_of(all=DEVICES), spec=["all"])
+
+    def both(inputs, state, x):
+        return table.look_up(inputs, state), x + jax.lax.psum(x.sum(), "all")
+
+    program = estimate(table, both, x)
+    assert program.kernels[0].unit == "sparsecore"
+    assert program.exposed_comm_seconds < 0.2 * program.seconds
 
 
 def test_a_table_is_updated_in_place_only_if_it_is_donated():

@@ -52,7 +52,7 @@ def estimate(
     from podsim.models import load_config
 
     config, mesh = load_config(name), choices.mesh and _mesh(choices.mesh, slice_)
-    notes = left_out(config, length)
+    notes = caveats(config, length, on_gpus=slice_.is_of_gpus)
     if choices.phase == "train":
         refuse("--phase prefill or decode", weights=choices.weights, kv_cache=choices.kv_cache)
         kept = {x: getattr(choices, x).replace(",", " ").split() for x in ("save", "offload")}
@@ -82,12 +82,17 @@ def served(config: "Config", weights: str | None, kv_cache: str | None, precisio
     return serving.Model(config, weights, kv_cache or "bf16", precision)
 
 
-def left_out(config: "Config", length: int) -> list[str]:
+def caveats(config: "Config", length: int, *, on_gpus: bool) -> list[str]:
     notes = []
     if keys := ", ".join(config.left_out):
         notes.append(f"The model is its text decoder alone, without dropout: it lacks {keys}.")
     if 0 < config.positions < length:
         notes.append(f"The model has {config.positions} learned positions, which are used again.")
+    if on_gpus and config.experts:
+        notes.append(
+            "On GPUs, a mixture with an `expert` axis comes out several times too slow and too "
+            "large, so do not rule GPUs out by these figures. See docs/gpus.md."
+        )
     return notes
 
 

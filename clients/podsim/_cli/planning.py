@@ -118,7 +118,9 @@ def plan(
             "Give --batch and --seq-len, or --serve with --prompt-len and --output-len."
         )
     slices = list(dict.fromkeys(parse_slice(name, num_slices, chip) for name in slice_names or ()))
-    for note in models.left_out(config, length or (prompt_len or 0) + (output_len or 0)):
+    longest = length or (prompt_len or 0) + (output_len or 0)
+    on_gpus = gpus or any(each.is_of_gpus for each in slices)
+    for note in models.caveats(config, longest, on_gpus=on_gpus):
         say(f"note: {note}")
     breadth = 2 if serve else 3  # A server's layers are unrolled, and so take longer to compile.
     families = functools.partial(search.doublings, num_slices=num_slices, chip_file=chip)

@@ -90,7 +90,7 @@ def _start_proxy(client: Client) -> Any:
 def _start_plugin(client: Client) -> Any:
     from podsim._pjrt import plugin  # Declaring its structs would delay every other script.
 
-    path = plugin.library_path()
+    path = plugin.library_path(tells_layouts=True)
     _callbacks[client].append(callbacks := Callbacks(client, plugin.connect().name))
     patches.install(callbacks.adopt)
     return patches.plugin_backend(path)

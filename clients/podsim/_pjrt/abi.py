@@ -12,8 +12,10 @@ import cffi
 _DECLARED = tomllib.loads(resources.files(__package__).joinpath("abi.toml").read_text())
 
 SLOTS: dict[str, int] = {name: slot for name, (slot, _) in _DECLARED["entries"].items()}
+LAYOUT_SLOTS: dict[str, int] = {name: slot for name, (slot, _) in _DECLARED["layouts"].items()}
 STRUCTS: dict[str, str] = _DECLARED["structs"] | {
-    f"{name}_Args": fields for name, (_, fields) in _DECLARED["entries"].items()
+    f"{name}_Args": fields
+    for name, (_, fields) in (_DECLARED["entries"] | _DECLARED["layouts"]).items()
 }
 
 # PJRT_Buffer_Type, by NumPy's names. Nothing is of the first, or is a token.

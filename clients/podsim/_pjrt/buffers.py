@@ -22,10 +22,11 @@ class Type(NamedTuple):
     element: int  # A place in `abi.ELEMENT_TYPES`.
     shape: tuple[int, ...]
     c_shape: Any
+    layout: str  # Empty for the default.
 
     @classmethod
-    def of(cls, element: int, shape: Sequence[int]) -> "Type":
-        return cls(element, tuple(shape), abi.constant("int64_t", tuple(shape)))
+    def of(cls, element: int, shape: Sequence[int], layout: str = "") -> "Type":
+        return cls(element, tuple(shape), abi.constant("int64_t", tuple(shape)), layout)
 
     @property
     def item(self) -> np.dtype[Any]:

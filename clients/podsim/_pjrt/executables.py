@@ -32,8 +32,8 @@ class _Executable:
         self.devices = [client.devices[x] for x in program.devices if client.devices[x].is_own]
         self.donated = set(program.donated)
         self.types = [
-            buffers.Type.of(abi.ELEMENT_TYPES.index(result.shard.dtype), result.shard.shape)
-            for result in program.results
+            buffers.Type.of(abi.ELEMENT_TYPES.index(x.shard.dtype), x.shard.shape, x.layout)
+            for x in program.results
         ]
         self.results = {  # What it makes on each device.
             device.id: [

@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from pod_proto.pjrt_pb2 import Request
-from podsim._pjrt import abi, buffers, devices, elf, endings, events, executables  # noqa: F401 (Entries.)
+from podsim._pjrt import abi, buffers, devices, elf, endings, events, executables, layouts  # noqa: F401 (Entries.)
 from podsim._pjrt.abi import Call, entry, ffi
 from podsim._pjrt.connection import Connection, Failure
 from podsim._pjrt.destroyed import Destroyed
@@ -25,6 +25,9 @@ _SLOT_COUNT = 256
 
 # The table's size and extensions, the same of its version, and that version's two 32-bit numbers.
 _HEADER_WORDS = 5
+
+# An extension starts with its size, its type and the next one.
+_EXTENSION_WORDS, _LAYOUTS_EXTENSION = 3, 4
 
 # These may wait for long, and a client survives their failure. It aborts on most others'.
 _INTERRUPTIBLE = {
@@ -76,10 +79,10 @@ def _at_exit(owner: int) -> None:
 
 
 @functools.cache
-def library_path() -> str:
+def library_path(*, tells_layouts: bool = False) -> str:
     """It holds for this process and those that it forks. The file has no name to clean up."""
     elf.require_known_machine()
-    table = _table()
+    table = _table(_layouts_table() if tells_layouts else 0)
     get_table = _keep(ffi.callback("void *(void)", lambda: table))
     with tempfile.TemporaryFile() as file:
         file.write(elf.library("GetPjrtApi", get_table))
@@ -89,16 +92,26 @@ def library_path() -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
-def _table() -> Any:
+def _table(extensions: int) -> Any:
     _kept.append(table := ffi.new("handle[]", _HEADER_WORDS + _SLOT_COUNT))
     word, last_slot = ffi.sizeof("handle"), max(abi.SLOTS.values())
     size = (_HEADER_WORDS + last_slot + 1) * word
-    table[0:_HEADER_WORDS] = size, 0, 3 * word, 0, _MINOR_VERSION << 32
+    table[0:_HEADER_WORDS] = size, extensions, 3 * word, 0, _MINOR_VERSION << 32
     refuse = _keep(ffi.callback("handle(void *)", _refuse))
     table[_HEADER_WORDS : len(table)] = [refuse] * _SLOT_COUNT
     for name, slot in abi.SLOTS.items():
         table[_HEADER_WORDS + slot] = _address_of(name)
     return table
+
+
+def _layouts_table() -> int:
+    """For an entry that is NULL, as the later ones are, a client reads the program's signature."""
+    table = ffi.new("handle[]", _SLOT_COUNT)
+    size = (_EXTENSION_WORDS + len(abi.LAYOUT_SLOTS)) * ffi.sizeof("handle")
+    table[0:_EXTENSION_WORDS] = size, _LAYOUTS_EXTENSION, 0
+    for name, slot in abi.LAYOUT_SLOTS.items():
+        table[_EXTENSION_WORDS + slot] = _address_of(name)
+    return _keep(table)
 
 
 def _address_of(name: str) -> int | None:

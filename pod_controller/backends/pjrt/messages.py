@@ -4,9 +4,10 @@ from chip_worker.errors import Code, PodError
 from chip_worker.hardware import Slice
 from chip_worker.ir import dtypes
 from pod_controller.backends import analyses
+from pod_controller.compiler import formats
 from pod_controller.runtime.shards import Executable
 from pod_proto import pjrt_pb2, xla_pb2
-from pod_proto.compiler_pb2 import Compiled, CompileRequest, MemoryPlan, Port
+from pod_proto.compiler_pb2 import Compiled, CompileRequest, MemoryPlan, Port, TiledLayout
 
 _TUPLE_TYPE, _TUPLE_SHARDING = 13, 2
 
@@ -59,10 +60,12 @@ def describe(executable: Executable, request: CompileRequest) -> pjrt_pb2.Progra
         is_replicated=request.is_replicated,
         donated=executable.donated,
         results=[
-            pjrt_pb2.Program.Result(shard=port.shard, memory_kind=port.memory_kind)
+            pjrt_pb2.Program.Result(
+                shard=port.shard, memory_kind=port.memory_kind, layout=formats.to_text(port.layout)
+            )
             for port in compiled.results
         ],
-        signature=_signature(compiled, is_partitioned=len(groups) > 1),
+        signature=_signature(compiled, is_partitioned=len(groups) > 1, is_hlo=request.is_hlo),
         assignment=assignment.SerializeToString(),
         memory={
             **_memory("", plan),
@@ -84,10 +87,12 @@ def _memory(prefix: str, plan: MemoryPlan) -> dict[str, int]:
     return {f"{prefix}{name}_size_in_bytes": size for name, size in sizes.items()}
 
 
-def _signature(compiled: Compiled, *, is_partitioned: bool) -> bytes:
+def _signature(compiled: Compiled, *, is_partitioned: bool, is_hlo: bool) -> bytes:
     """A module with no ops. Clients read an "optimized program" for its shapes and shardings."""
-    results = xla_pb2.Shape(element_type=_TUPLE_TYPE, elements=map(_shape, compiled.results))
-    shape = xla_pb2.ProgramShape(parameters=map(_shape, compiled.parameters), result=results)
+    shapes = [_shape(x, is_tiled=not is_hlo) for x in (*compiled.parameters, *compiled.results)]
+    count = len(compiled.parameters)
+    results = xla_pb2.Shape(element_type=_TUPLE_TYPE, elements=shapes[count:])
+    shape = xla_pb2.ProgramShape(parameters=shapes[:count], result=results)
     entry = xla_pb2.Module.Computation(name="main", id=1, root=1)
     for at, parameter in enumerate(shape.parameters):
         shape.parameter_names.append(name := f"argument_{at}")
@@ -110,12 +115,12 @@ def _signature(compiled: Compiled, *, is_partitioned: bool) -> bytes:
     return xla_pb2.ModuleWithConfig(module=module, config=config).SerializeToString()
 
 
-def _shape(port: Port) -> xla_pb2.Shape:
-    """Row-major, as a client takes every buffer of a plugin that tells it no layouts to be."""
+def _shape(port: Port, *, is_tiled: bool) -> xla_pb2.Shape:
+    """torch_xla is told no layouts, and so takes every buffer to be row-major."""
     name, rank = port.shard.dtype, len(port.shard.shape)
     return xla_pb2.Shape(
         element_type=_ELEMENT_TYPES.get(name, dtypes.BY_NAME[name].xla_number),
         dimensions=port.shard.shape,
-        layout=xla_pb2.Shape.Layout(minor_to_major=reversed(range(rank))),
+        layout=port.layout if is_tiled else TiledLayout(minor_to_major=reversed(range(rank))),
         is_dynamic=[False] * rank,
     )

@@ -17,9 +17,11 @@ from pod_controller.backends.pjrt.group import Group, Member
 from pod_controller.backends.pjrt.launches import Launch
 from pod_controller.backends.pjrt.programs import Program
 from pod_controller.backends.pjrt.queues import Work
+from pod_controller.compiler import formats
 from pod_controller.runtime.session import Session
 from pod_controller.runtime.shards import Outcome, first_failure
 from pod_proto.pjrt_pb2 import Reply, Request
+from pod_proto.program_pb2 import ArrayType
 
 
 @dataclasses.dataclass
@@ -42,7 +44,7 @@ class Translator:
 
     def handle(self, request: Request) -> None:
         """Calls the method named for the request."""
-        if self._session.is_out_of_steps:
+        if self._session.is_out_of_steps and not request.HasField("default_layout"):
             return
         self._drop(request.dropped_buffers)
         for handle in request.dropped_programs:
@@ -174,6 +176,11 @@ class Translator:
 
         self._require_own([device])
         self._group.queues.add(Work([device], answer))
+
+    def _on_default_layout(self, shard: ArrayType, call: int) -> None:
+        """It is always answered, since nothing can interrupt the wait for it."""
+        layout = formats.tiled(encoding.decode_type(shard))
+        self._member.tell(Reply(id=call, layout=formats.to_text(layout)))
 
     def _on_compile(self, sent: Request.Compile, call: int) -> None:
         request = messages.compile_request(sent, self._session.runtime.slice)

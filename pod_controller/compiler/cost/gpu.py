@@ -9,6 +9,7 @@ import math
 from chip_worker.hardware import Gpu
 from chip_worker.ir import dtypes, layouts
 from chip_worker.ir.program import Op
+from pod_controller.compiler.cost import vector
 
 _STEP = 32  # Of the depth, that a block takes at once.
 _NARROWEST = 16  # Of the tiles that cuBLAS has for a short side.
@@ -20,8 +21,11 @@ def speed(op: Op, gpu: Gpu) -> float:
     dtype = max((value.dtype for value in op.operands[:2]), key=dtypes.bits)
     is_complex, is_integer = dtypes.kind(dtype) == "c", dtypes.kind(dtype) in "biu"
     bits = dtypes.bits(dtype) // (1 + is_complex)
-    lanes = layouts.LANES * layouts.SUBLANES * gpu.vector_alus
-    on_cuda_cores = lanes / (gpu.mxus_per_core * gpu.mxu_side**2 * gpu.mxu_products_per_cell)
+    on_cuda_cores = vector.lanes(gpu) / (
+        gpu.mxus_per_core * gpu.mxu_side**2 * gpu.mxu_products_per_cell
+    )
+    if bits <= 4 and not is_integer:
+        return gpu.fp4_speedup
     if bits <= 8:
         return gpu.int8_speedup if is_integer else gpu.fp8_speedup
     if is_integer or bits == 64:  # Those have half of the rate of f32.

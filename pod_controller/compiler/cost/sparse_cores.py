@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from chip_worker.hardware import Chip
-from chip_worker.ir import layouts
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Op, Value
 from chip_worker.ir.traits import Kind
@@ -38,7 +37,7 @@ def _indexed(op: Op) -> tuple[int, int]:
 
 def _lane_seconds(ops: Iterable[Op], chip: Chip) -> float:
     """Of one SparseCore, from what the TensorCore's vector units would take."""
-    lanes = layouts.LANES * layouts.SUBLANES * chip.vector_alus * chip.cores_per_device
+    lanes = vector.lanes(chip) * chip.cores_per_device
     cycles = sum(vector.cycles(op, chip) for op in ops) * lanes / chip.sparse_core_lanes
     return cycles / (chip.clock_ghz * 1e9)
 
@@ -62,21 +61,32 @@ def of_gather(op: Op, chip: Chip) -> Work:
     return _work(seconds / chip.sparse_cores_per_device, 1, size, size, chip)
 
 
+def _part(op: Op) -> tuple[int, int] | None:
+    """The pieces and the bytes of its first operand, if it touches no more of that."""
+    if vector.serial_indices(op):
+        return _indexed(op)
+    if op.name in ("slice", "dynamic_slice"):
+        return _whole(op.result)
+    return _whole(op.operands[1]) if op.name == "dynamic_update_slice" else None
+
+
+def _whole(value: Value) -> tuple[int, int]:
+    return _pieces(value.packed_bytes), value.packed_bytes
+
+
 def of_region(kernel: Op, chip: Chip) -> Work:
     """Of `compute_on`. It streams through one SparseCore, as the published gather did."""
     body = kernel.body
-    indexing = [op for op in body.ops if vector.serial_indices(op)]
-    scatters = [op for op in indexing if op.name == "scatter"]
-    tables = {op.operands[0] for op in indexing}
-    tables.update(op.results[0] for op in scatters if op.operands[0] in body.parameters)
-
-    def traffic(values: Iterable[Value], ops: list[Op]) -> Array:
-        whole = ((_pieces(x.packed_bytes), x.packed_bytes) for x in values if x not in tables)
-        return np.asarray(np.sum([(0, 0), *whole, *map(_indexed, ops)], 0))
-
-    read, written = traffic(body.parameters, indexing), traffic(body.results, scatters)
+    parts = {op: part for op in body.ops if (part := _part(op))}
+    updates = [op for op in parts if op.name in ("scatter", "dynamic_update_slice")]
+    in_place = {op.results[0] for op in updates if op.operands[0] in body.parameters}
+    scanned = {x for op in body.ops for x in op.operands[1 if op in parts else 0 :]}
+    reads = [_whole(x) for x in body.parameters if x in scanned]
+    reads += [part for op, part in parts.items() if op.name != "dynamic_update_slice"]
+    writes = [_whole(x) for x in body.results if x not in in_place] + [parts[op] for op in updates]
+    read, written = (np.sum([(0, 0), *each], 0) for each in (reads, writes))
     moving = max(read[0], written[0]) * chip.sparse_core_row_nanoseconds * 1e-9
-    others = (op for op in body.ops if op not in indexing and kind(op) is not Kind.VIEW)
+    others = (op for op in body.ops if op not in parts and kind(op) is not Kind.VIEW)
     busy = float(max(moving, _lane_seconds(others, chip)))
     return _work(busy, 1 / chip.sparse_cores_per_device, int(read[1]), int(written[1]), chip)
 

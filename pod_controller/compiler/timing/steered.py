@@ -47,8 +47,8 @@ def assumption(op: Op) -> str:
     what = describe(op) if is_kernel else op.name + used_at(op.source)
     if is_offloaded(op):
         return (
-            f"The {what} has unknown ids. They are assumed to be as many, and as distinct, as its "
-            "buffer and its limits for a partition allow."
+            f"The {what} has unknown ids. They are assumed to be as distinct as its limits for a "
+            "partition allow, and as many too, unless its row pointers are known."
         )
     if tables_of(op, ASSUMED):
         return (

@@ -159,19 +159,19 @@ class Timer:
         clock = Clock()
         spans: list[Span] = []
         flights: dict[Value, Flight] = {}
-        offloaded: dict[Value, Span] = {}  # A wait for the SparseCores is such an op's own time.
+        offloaded: list[tuple[Span, Flight]] = []
+        started: dict[Value, Span] = {}
         stalled = 0.0  # A wait for HBM is the next kernel's, and not the network's.
         for op in block.ops:
             began = clock.now
             if kind(op) is Kind.START:
-                spans.append(self._start(op, clock, flights))
-                if is_offloaded(buffers.transfer_of(op)):
-                    offloaded[op.results[0]] = spans[-1]
+                spans.append(started.setdefault(op.results[0], self._start(op, clock, flights)))
+                if is_offloaded(buffers.transfer_of(op)) and op.results[0] in flights:
+                    offloaded.append((spans[-1], flights[op.results[0]]))
             elif kind(op) is Kind.DONE and (flight := flights.get(op.operands[0])):
                 clock.wait(flight)
                 stalled += clock.now - began if flight.shares_hbm else 0
-                if span := offloaded.get(op.operands[0]):
-                    span.own_seconds += clock.now - began
+                _charge_wait(began, clock.now, started[op.operands[0]], offloaded)
             elif costs[op].seconds or is_control_flow(op):
                 spans.append(self._run(op, costs[op], clock))
                 spans[-1].own_seconds += stalled
@@ -226,6 +226,16 @@ class Timer:
 def _span(op: Op, start: float, work: Work) -> Span:
     exposed = work.remote.exposed_seconds if work.remote else 0
     return Span(op, start, work, work.seconds - exposed)
+
+
+def _charge_wait(
+    start: float, end: float, awaited: Span, offloaded: list[tuple[Span, Flight]]
+) -> None:
+    """A wait for the SparseCores is their op's own time, as is one for what queues behind it."""
+    for span, flight in offloaded:
+        assert span.transfer and awaited.transfer
+        if not set(span.transfer.units).isdisjoint(awaited.transfer.units):
+            span.own_seconds += max(0, min(end, flight.end) - max(start, flight.start))
 
 
 def _starts_embedding(op: Op) -> bool:
