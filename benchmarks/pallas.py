@@ -9,7 +9,8 @@ import kernels
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from speed import compare, timed
+from speed import compare
+from steps import timed
 from targets import Targets
 
 import podsim

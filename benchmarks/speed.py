@@ -1,4 +1,4 @@
-"""podsim's speed beside its peers': `python benchmarks/speed.py [training] [scaling] [all-reduce]`.
+"""podsim's speed beside its peers': `python benchmarks/speed.py [PART ...]`.
 
 Each pair is timed in turns, so that both see the same machine, and the ratio is that of the
 medians. Times are wall-clock. The all-reduce's peer needs PyTorch: `pip install '.[peers]'`.
@@ -8,127 +8,107 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import math
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
-from jax.sharding import AxisType, Mesh, NamedSharding
+import psutil
+import steps
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from steps import mesh_of, timed
 from targets import Targets
 
 import podsim
 
-LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 256, 4, 256, 32, 128
 MEMBERS, TURNS = 8, 7
 
-# Bytes on each member, the transport, and the most that podsim may take of Gloo's time.
-ALL_REDUCES = {
-    "auto": [(4 << 10, 1.0), (1 << 20, 1.0), (16 << 20, 0.5), (64 << 20, 0.5)],
-    "grpc": [(64 << 20, 3)],
+# The last of each is the most that podsim may take of its peer's time.
+STEPS = {
+    "step in f32": (functools.partial(steps.trainer, dtype="float32"), 0.8),
+    "step in bf16": (functools.partial(steps.trainer, dtype="bfloat16"), 0.9),
+    "a CNN's step": (steps.cnn, 1.2),
+    "a decode loop": (steps.decoder, 1.2),
+    "the demo's step": (steps.demo, 1.2),
+}
+SCALES = {32: (32, 1.5), 64: (128, math.inf), 128: (128, math.inf)}  # By chips, with the sequences.
+ALL_REDUCES = {  # By transport, with the bytes on each member.
+    "auto": [(4 << 10, 1.0), (1 << 20, 1.0), (16 << 20, 0.4), (64 << 20, 0.4)],
+    "grpc": [(64 << 20, 1.5)],
 }
 
+ADDITION = """
+import jax, numpy as np
+rows = jax.NamedSharding(jax.make_mesh((8,), ("all",)), jax.P("all"))
+x = jax.device_put(np.arange(8), rows)
+assert (x + x).tolist() == list(range(0, 16, 2))
+"""
 
-def timed(work):
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
-
-def compare(targets, name, most, ours, theirs):
+def compare(targets, name, most, ours, theirs, turns=TURNS):
     """Each function does the work, and returns its seconds. The first two turns warm up."""
-    turns = [(ours(), theirs()) for _ in range(2 + TURNS)][2:]
-    own, other = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
+    pairs = [(ours(), theirs()) for _ in range(2 + turns)][2:]
+    own, other = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
     targets.check(name, own / other, most, "x", f"({own:.1f} ms against {other:.1f} ms)")
-
-
-def mesh_of(platform):
-    return Mesh(np.array(jax.devices(platform)), ("all",), axis_types=(AxisType.Auto,))
-
-
-def loss(mesh, dtype, weights, batch):
-    def gathered(weight):
-        return jax.lax.with_sharding_constraint(weight.astype(dtype), NamedSharding(mesh, P()))
-
-    def normalize(x):
-        return jax.nn.standardize(x.astype(np.float32)).astype(dtype)
-
-    weights = jax.tree.map(gathered, weights)
-    x = weights["tokens"][batch[:, :-1]] + weights["positions"]
-    for layer in weights["layers"]:
-        qkv = (normalize(x) @ layer["qkv"]).reshape(BATCH, LENGTH, 3, HEADS, -1)
-        q, k, v = jnp.unstack(qkv, axis=2)
-        scores = jnp.einsum("bqhf,bkhf->bhqk", q, k).astype(np.float32) * q.shape[-1] ** -0.5
-        attention = jax.nn.softmax(jnp.where(jnp.tri(LENGTH, dtype=bool), scores, -1e9))
-        attended = jnp.einsum("bhqk,bkhf->bqhf", attention.astype(dtype), v)
-        x += attended.reshape(x.shape) @ layer["out"]
-        x += jax.nn.gelu(normalize(x) @ layer["up"]) @ layer["down"]
-    logits = (normalize(x) @ weights["head"]).astype(np.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
-
-def trainer(platform, dtype):
-    """A function that makes one step of a fully sharded transformer with Adam, and times it."""
-    mesh, optimizer, random = mesh_of(platform), optax.adam(1e-3), np.random.default_rng(0)
-
-    def matrix(rows, columns):
-        return random.normal(0, rows**-0.5, (rows, columns)).astype(np.float32)
-
-    sides = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
-    weights = {
-        "tokens": matrix(VOCABULARY, WIDTH),
-        "positions": matrix(LENGTH, WIDTH),
-        "layers": [
-            {name: matrix(a * WIDTH, b * WIDTH) for name, (a, b) in sides.items()}
-            for _ in range(LAYERS)
-        ],
-        "head": matrix(WIDTH, VOCABULARY),
-    }
-    batch = random.integers(VOCABULARY, size=(BATCH, LENGTH + 1), dtype=np.int32)
-    empty = jax.eval_shape(optimizer.init, weights)
-    arrays = (weights, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), empty)), batch
-    shardings = jax.tree.map(lambda x: NamedSharding(mesh, P(*["all"][: x.ndim])), arrays)
-    state, batch = jax.device_put(arrays, shardings)
-
-    @functools.partial(jax.jit, out_shardings=(shardings[0], None), donate_argnums=0)
-    def train_step(state, batch):
-        weights, moments = state
-        value, gradients = jax.value_and_grad(functools.partial(loss, mesh, dtype))(weights, batch)
-        gradients = jax.lax.with_sharding_constraint(gradients, shardings[0][0])
-        updates, moments = optimizer.update(gradients, moments)
-        return (optax.apply_updates(weights, updates), moments), value
-
-    def step():
-        nonlocal state
-        state, _ = jax.block_until_ready(train_step(state, batch))
-
-    return functools.partial(timed, step)
 
 
 def training(targets):
     with podsim.launch("v5e-8").attach():
-        for dtype in ("float32", "bfloat16"):
-            name = f"step in {dtype}, to 8 CPU devices"
-            compare(targets, name, 1.3, trainer("tpu", dtype), trainer("cpu", dtype))
+        for name, (work, most) in STEPS.items():
+            compare(targets, f"{name}, to 8 CPU devices", most, work("tpu"), work("cpu"))
 
 
-def serve_steps(pipe):
-    with podsim.launch("v5e-32").attach():
-        step = trainer("tpu", "float32")
-        while pipe.recv():
-            pipe.send(step())
+def serve_steps(pipe, chips, sequences):
+    """Asked for its memory, it gives the MiB of a chip, counting a shared page once in all."""
+    with podsim.launch(f"v5e-{chips}") as pod:
+        status = pod._client.status()
+        processes = [psutil.Process(chip.process_id) for chip in status.chips]
+        pod.attach()
+        step = steps.trainer("tpu", "float32", sequences)
+        for request in iter(pipe.recv, None):
+            if request == "memory":
+                usages = (process.memory_full_info() for process in processes)
+                pipe.send(statistics.mean(getattr(x, "pss", x.uss) for x in usages) / 2**20)
+            else:
+                pipe.send(step())
 
 
 def scaling(targets):
-    with workers(serve_steps, [()]) as ask, podsim.launch("v5e-8").attach():
-        small = trainer("tpu", "float32")
-        compare(targets, "step on 32 chips, to 8 chips", 2.5, lambda: ask(True), small)
+    with podsim.launch("v5e-8").attach():
+        for chips, (sequences, most) in SCALES.items():
+            with workers(serve_steps, [(chips, sequences)]) as ask:
+                idle, small = ask("memory"), steps.trainer("tpu", "float32", sequences)
+                name, large = f"step on {chips} chips, to 8 chips", functools.partial(ask, "step")
+                compare(targets, name, most, large, small, turns=3 if chips > 32 else TURNS)
+                note = f"({ask('memory'):.0f} with that step's arrays)"
+                targets.check(f"memory of each of {chips} chips", idle, 60, "MiB", note)
+
+
+def starting(targets):
+    """The cache of compiled programs is empty each time."""
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "add.py")).write_text(ADDITION)
+
+        def run(*command, **variables):
+            environment = {**os.environ, "PODSIM_CACHE_DIR": "", **variables}
+            command = [sys.executable, *command, script]
+            return timed(
+                lambda: subprocess.run(
+                    command, env=environment, check=True, stderr=subprocess.DEVNULL
+                )
+            )
+
+        ours = functools.partial(run, "-m", "podsim", "run", "--slice", "v5e-8")
+        theirs = functools.partial(run, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+        compare(targets, "a script that adds, to 8 CPU devices", 6, ours, theirs, turns=3)
 
 
 @contextlib.contextmanager
@@ -204,12 +184,12 @@ def all_reduce(targets):
                     compare(targets, name, most, all_reducer(size, repeats), gloo)
 
 
-PARTS = {"training": training, "scaling": scaling, "all-reduce": all_reduce}
+PARTS = {"training": training, "scaling": scaling, "all-reduce": all_reduce, "start": starting}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="the default is all three")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}")

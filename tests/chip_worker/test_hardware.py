@@ -6,7 +6,15 @@ from importlib import resources
 
 import pytest
 
-from chip_worker.hardware import HardwareError, Slice, chips, generations, named_slices, parse_slice
+from chip_worker.hardware import (
+    HardwareError,
+    Slice,
+    chips,
+    generations,
+    named_slices,
+    parse_slice,
+    tpus,
+)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +143,7 @@ def test_every_figure_has_a_source_or_is_marked_as_assumed():
 
 def test_figures_multiply_out_to_the_published_peaks():
     teraflops = {"v2": 46, "v3": 123, "v4": 275, "v5e": 197, "v5p": 459, "v6e": 918, "tpu7x": 2307}
-    for name, chip in generations().items():
+    for name, chip in tpus().items():
         cells = chip.cores * chip.mxus_per_core * chip.mxu_side**2 * chip.mxu_products_per_cell
         assert 2 * cells * chip.clock_ghz / 1000 == pytest.approx(teraflops[name], rel=0.005)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.extend import mlir
 
-from pod_proto import xla_pb2
+from pod_proto import compiler_pb2, xla_pb2
 
 # With how many operands come before the starts.
 _SLICES = {"dynamic-slice": 1, "dynamic-update-slice": 2}
@@ -28,7 +28,7 @@ def _make_starts_scalars(computation: Any, last: int) -> int:
             if list(start.shape.dimensions) == [1]:
                 last += 1
                 scalar = xla_pb2.Shape(
-                    element_type=start.shape.element_type, layout=xla_pb2.Shape.Layout()
+                    element_type=start.shape.element_type, layout=compiler_pb2.TiledLayout()
                 )
                 reshapes[op.id] = xla_pb2.Module.Instruction(
                     name=f"start.{last}",
