@@ -1,4 +1,4 @@
-"""The work that `speed.py` times. Each gives a function that does it once and returns its seconds."""
+"""The work that `speed.py` times. Each gives a function that does it once, and times it."""
 
 import functools
 import runpy
@@ -122,7 +122,7 @@ def cnn(platform):
 
 
 def decoder(platform):
-    """A Python loop over 16 tokens of 8 sequences: tensor parallel, with a KV cache, of width 512."""
+    """A Python loop over 16 tokens of 8 sequences, tensor parallel and with a KV cache."""
     mesh, random = mesh_of(platform), np.random.default_rng(0)
     width, heads, sequences = 512, 8, 8
     table = put(normal(random, VOCABULARY, width), mesh)

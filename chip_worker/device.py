@@ -78,6 +78,7 @@ class Device:
         except Exception as error:
             reply.failure.CopyFrom(PodError.wrap(error, f"on device {self.number}").to_proto())
         self.mailbox.close(work.run)
+        self.mailbox.collect()  # What an aborted run was sent may be on loan.
         self._run = None
         reply.parts.update(run.parts)
         for call, count in run.kernel_calls.items():

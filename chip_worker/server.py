@@ -8,11 +8,12 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent import futures
+from pathlib import Path
 
 import grpc
 import numpy as np
 
-from chip_worker import free_ram, host_memory
+from chip_worker import free_ram, host_memory, native
 from chip_worker.device import Device, Work
 from chip_worker.errors import PodError
 from chip_worker.hardware import Slice
@@ -32,7 +33,11 @@ _MOST_THREADS = 1024
 class ChipServer:
     """It has no place in a torus of its own: the controller gives it one in each network."""
 
-    def __init__(self, pod_chips: int, secrets: Secrets, host: str, transport: str) -> None:
+    def __init__(
+        self, pod_chips: int, secrets: Secrets, host: str, transport: str, code_folder: Path | None
+    ) -> None:
+        if code_folder:
+            native.share_code_in(code_folder)
         # Threads made from here on inherit this. They wait their turn when they are woken, which
         # saves a quarter of the time where chips outnumber cores.
         with contextlib.suppress(AttributeError, OSError):

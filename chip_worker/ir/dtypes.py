@@ -10,6 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from chip_worker.native import Instruction, Loop, Recipe
+
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
@@ -67,7 +69,12 @@ BY_XLA_NUMBER = {entry.xla_number: entry for entry in ELEMENT_TYPES}
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _FLOAT32: DType = np.dtype(np.float32)
 
-_MANY, _PIECE = 1 << 14, 1 << 16  # Elements. Fewer are not worth the extra calls.
+# ml_dtypes casts one element at a time.
+_CASTS = {
+    (BFLOAT16, _FLOAT32): Loop(Recipe(1, (), (0,))),
+    (_FLOAT32, BFLOAT16): Loop(Recipe(1, (Instruction("round", (0,), "f"),), (1,))),
+}
+_MANY = 1 << 12  # Elements. Fewer are not worth the extra calls.
 
 
 def bits(dtype: DType) -> int:
@@ -105,37 +112,10 @@ def narrow(array: Any, dtype: DType) -> Array:
 
 
 def assign(out: Array, array: Array) -> Array:
-    """A bf16 is the upper half of an f32, and NumPy shifts faster than ml_dtypes 0.7 casts."""
-    if array.size >= _MANY and (array.dtype, out.dtype) == (BFLOAT16, _FLOAT32):
-        words = out.view(np.uint32)
-        words[...] = array.view(np.uint16)
-        words <<= 16
-    elif array.size >= _MANY and (array.dtype, out.dtype) == (_FLOAT32, BFLOAT16):
-        _round(out, array)
-    else:
+    cast = _CASTS.get((array.dtype, out.dtype)) if array.size >= _MANY else None
+    if not (cast and cast(array, out)):
         out[...] = array
     return out
-
-
-def _round(out: Array, array: Array) -> None:
-    """In pieces that stay in the processor's cache through all the steps."""
-    with np.nditer(
-        [array, out],
-        ["buffered", "external_loop"],
-        [["readonly"], ["writeonly"]],
-        buffersize=_PIECE,
-    ) as pieces:
-        for floats, halves in pieces:
-            if np.isnan(floats.max()):  # Rounding a NaN's bits could make it a number.
-                halves[...] = floats
-                continue
-            words = floats.view(np.uint32)
-            total = words >> 16  # Just under half a step, and the rest of it if that is odd.
-            total &= 1
-            total += 0x7FFF
-            total += words
-            total >>= 16
-            halves.view(np.uint16)[...] = total
 
 
 def round_to(array: Any, dtype: DType) -> Array:

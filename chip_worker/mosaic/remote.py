@@ -101,6 +101,7 @@ class Inbox:
 
     def poll(self) -> bool:
         """Takes an envelope if one is here already."""
+        self._mailbox.collect()
         return any(map(self._mailbox.has, self._expected())) and self.receive()
 
     def _expected(self) -> list[Label]:

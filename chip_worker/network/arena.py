@@ -22,8 +22,8 @@ import numpy as np
 from chip_worker.ir.dtypes import Array, DType
 from chip_worker.network.mailbox import Payload
 
-# A smaller payload costs less to copy through the stream than to keep account of.
-LEAST_BYTES = 32 << 10
+# A smaller payload fits in a frame of a pipe.
+LEAST_BYTES = 4000
 
 RAM_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 

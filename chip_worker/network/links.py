@@ -2,13 +2,15 @@
 
 A frame is a fixed header and then raw bytes, because a protobuf `bytes` field halves throughput.
 A gRPC message costs as much as copying a megabyte, so each takes all the frames that are waiting.
-To a neighbour on the same host, a large payload stays in the arena and its header says where.
+To a neighbour on the same host, a large payload stays in the arena and its header says where. If a
+frame is for that neighbour's own device, it goes straight to the device's pipe while that has room.
 A stream that breaks is opened again, and `delivery` makes good what was lost with it.
 """
 
 import contextlib
 import dataclasses
 import functools
+import json
 import queue
 import struct
 import threading
@@ -22,6 +24,7 @@ from chip_worker.network import streams
 from chip_worker.network.arena import LEAST_BYTES, Arena, Loan, Window
 from chip_worker.network.delivery import NO_RECEIPT, Inbound, Outbound, Receipt
 from chip_worker.network.mailbox import ENVELOPE, Label, Mailbox, Payload
+from chip_worker.network.pipes import Inlet, Outlet
 from pod_proto import channels, chip_pb2
 from pod_proto.security import Secrets
 
@@ -44,6 +47,7 @@ _OPTIONS = (
 
 # In a stream's metadata, the sender's invitation. The reader repeats it if it can open the arena.
 _ARENA = "podsim-arena"
+_PIPES = "podsim-pipes"  # It then adds its own invitations, by device.
 # There too, the sending chip and the link's number. The reader repeats it once it is listening.
 _LINK = "podsim-link"
 _NETWORK = "podsim-network"
@@ -72,6 +76,7 @@ class Link:
         self._frames: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()  # None only wakes.
         self._channel = secrets.channel(address, _OPTIONS)
         self._arena: Arena | None = None
+        self._outlets: dict[int, Outlet] = {}  # By device.
         self._failure = ""
         self._is_answered = threading.Event()
         self._is_closed = threading.Event()
@@ -100,10 +105,13 @@ class Link:
         with self._counting:
             self._bytes_sent += 0 if label.site == ENVELOPE else size
             self._bytes_lent += size if loan else 0
-        if loan:
-            self._frames.put((_HEADER.pack(*label, size, offset, total, *loan), b""))
+        if loan or size < LEAST_BYTES:
+            header = _HEADER.pack(*label, size, offset, total, *(loan or _NO_LOAN))
+            part, outlet = b"" if loan else piece, self._outlets.get(label.receiver)
+            if not (outlet and outlet.write(b"".join(_padded(header, part)))):
+                self._frames.put((header, part))
             return
-        for start in range(0, max(size, 1), channels.PIECE_BYTES):
+        for start in range(0, size, channels.PIECE_BYTES):
             part = piece[start : start + channels.PIECE_BYTES]
             header = _HEADER.pack(*label, len(part), offset + start, total, *_NO_LOAN)
             self._frames.put((header, part))
@@ -116,6 +124,7 @@ class Link:
         self._is_closed.set()
         self._frames.put(None)
         self._channel.close()
+        self._outlets = {}
         if self._arena:
             self._arena.write_off(self)
 
@@ -136,6 +145,7 @@ class Link:
                 try:
                     if _LINK in sender.answer:
                         self._arena = offered if _ARENA in sender.answer else None
+                        self._open_pipes(json.loads(sender.answer.get(_PIPES, "[]")))
                         self._drain(sender)
                     else:
                         sender.wait_for_end()
@@ -146,6 +156,11 @@ class Link:
         except Exception as error:
             self._failure = streams.describe_failure(error)
         self._is_answered.set()
+
+    def _open_pipes(self, invitations: list[tuple[int, str]]) -> None:
+        with contextlib.suppress(OSError):
+            link = self.outbound.link
+            self._outlets = {device: Outlet(x, link, self._chip) for device, x in invitations}
 
     def _drain(self, sender: streams.Sender) -> None:
         """Returns when the stream breaks, or the link is closed."""
@@ -171,11 +186,14 @@ class Link:
         size = 0
         while True:
             if frame := self._frames.get(timeout=seconds):
-                header, piece = frame
-                parts += header, piece, bytes(-len(piece) % _ALIGNMENT)
-                size += len(piece)
+                parts += _padded(*frame)
+                size += len(frame[1])
             if size >= channels.PIECE_BYTES or self._frames.empty():
                 return parts
+
+
+def _padded(header: Payload, piece: Payload) -> tuple[Payload, ...]:
+    return header, piece, bytes(-len(piece) % _ALIGNMENT)
 
 
 @dataclasses.dataclass
@@ -199,7 +217,7 @@ class Router:
         self.slice = slice_
         self.arena = Arena()
         self.links: dict[int, Link] = {}
-        self.mailboxes = {device: Mailbox() for device in slice_.devices_of(chip)}
+        self.mailboxes = {x: Mailbox(Inlet(self._from_pipe)) for x in slice_.devices_of(chip)}
         self.bytes_received = 0
         self._secrets = secrets
         self._shared_host = shared_host
@@ -251,7 +269,10 @@ class Router:
         name, invitation = (str(dict(metadata).get(key, "")) for key in (_LINK, _ARENA))
         neighbour, link = map(int, name.split())
         reader = self._reader(neighbour, link, invitation, context)
-        answer = [(_LINK, name), (_ARENA, invitation)] if reader.window else [(_LINK, name)]
+        answer = [(_LINK, name)]
+        if reader.window:
+            pipes = [(device, each.inlet.invitation) for device, each in self.mailboxes.items()]
+            answer += (_ARENA, invitation), (_PIPES, json.dumps(pipes))
         streams.receive(context, functools.partial(self._receive, reader), answer)
 
     def _reader(
@@ -278,6 +299,11 @@ class Router:
             if asks:
                 back.send_receipt()
         self._pass_on(reader.window, frames)
+
+    def _from_pipe(self, link: int, neighbour: int, frame: memoryview) -> None:
+        """One from a chip that has since been replaced belongs to a run that was aborted."""
+        if (reader := self._readers.get(neighbour)) and reader.inbound.link == link:
+            self._pass_on(reader.window, frame)
 
     def _pass_on(self, window: Window | None, frames: memoryview) -> None:
         """Delivers or forwards each frame."""

@@ -1,6 +1,5 @@
 """Where messages wait for the device that they were sent to."""
 
-import queue
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chip_worker.errors import Code, PodError
+from chip_worker.network.pipes import Inlet
 
 
 class Label(NamedTuple):
@@ -32,10 +32,10 @@ def aborted() -> PodError:
 
 
 class Mailbox:
-    def __init__(self) -> None:
+    def __init__(self, inlet: Inlet) -> None:
+        self.inlet = inlet
         self.awaited: Sequence[Label] = ()
         self._lock = threading.Lock()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Cheaper than a condition.
         self._whole: dict[Label, Payload] = {}
         self._partial: dict[Label, tuple[memoryview, int]] = {}
         self._last_closed = 0
@@ -70,7 +70,13 @@ class Mailbox:
                 if self.is_closed(labels[0].run):
                     raise aborted()
                 self.awaited = labels
-            self._bell.get()
+            frames = self.inlet.wait()
+            self.awaited = ()
+            self.inlet.deliver(frames)
+
+    def collect(self) -> None:
+        """Takes in what is in its pipe, without waiting. It is for the device's own thread."""
+        self.inlet.deliver(self.inlet.poll())
 
     def has(self, label: Label) -> bool:
         return label in self._whole
@@ -89,4 +95,4 @@ class Mailbox:
 
     def _wake(self) -> None:
         self.awaited = ()
-        self._bell.put(None)
+        self.inlet.wake()

@@ -17,6 +17,7 @@ import numpy as np
 from chip_worker.errors import Code, PodError
 from chip_worker.ir import dtypes
 from chip_worker.ir.dtypes import Array
+from chip_worker.native import Instruction, Loop, Recipe
 from pod_proto.settings import IEEE_ADVICE
 
 _FTZ_AND_DAZ = 0x8040  # Of x86's MXCSR: flush results to zero, and take denormal inputs as zero.
@@ -37,8 +38,9 @@ _libm = ctypes.PyDLL(None)  # Python has loaded it. Unlike CDLL's, these calls k
 _is_ieee = contextvars.ContextVar("is_ieee", default=False)
 
 _ONE = np.ones((), np.float32)
-_SPLITTER = np.float32(2**16 + 1)  # bf16 has 16 bits fewer than f32.
-_CACHED_ELEMENTS = 1 << 15  # Three arrays of so many stay in a core's own cache.
+_ROUNDING = Loop(
+    Recipe(1, (Instruction("flush", (0,), "f"), Instruction("round", (1,), "f")), (2,))
+)
 
 
 @contextlib.contextmanager
@@ -85,25 +87,11 @@ def round_to_bfloat16(x: Array) -> Array:
 
     They stay widened.
     """
-    if x.dtype == np.float32 and x.size >= _CACHED_ELEMENTS and not _is_ieee.get():
-        # This flushes as it goes. A pass for that alone would add 6% to a training step in f32.
-        with contextlib.suppress(FloatingPointError), np.errstate(over="raise", invalid="raise"):
-            return _leading_bits(x)
-    return dtypes.round_to(flush(x), dtypes.BFLOAT16)
-
-
-def _leading_bits(x: Array) -> Array:
-    """Veltkamp's splitting, which rounds ties to even. Numbers past 5e33 overflow in it."""
-    with np.nditer(
-        [x, None],
-        ["external_loop", "buffered"],
-        [["readonly"], ["writeonly", "allocate"]],
-        buffersize=_CACHED_ELEMENTS,
-    ) as pieces:
-        for piece, out in pieces:
-            np.multiply(piece, _SPLITTER, out=out)
-            out -= out - piece
-        return pieces.operands[1]
+    x = np.asarray(x)
+    out = np.empty_like(x, np.float32)
+    if not (x.dtype == np.float32 and _ROUNDING(x, out)):
+        dtypes.assign(out, dtypes.narrow(flush(x), dtypes.BFLOAT16))
+    return out
 
 
 class Flushing:

@@ -12,6 +12,7 @@ import numpy as np
 from chip_worker.ir import dtypes
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Shape
+from chip_worker.native import Instruction, Loop, Recipe
 
 # The error of a sum in sequence grows with its length. XLA's CPU backend stops at this many too.
 MOST_IN_SEQUENCE = 32
@@ -95,8 +96,12 @@ class _Extremum(Combiner):
     def __init__(self, ufunc: np.ufunc, signs: np.ufunc) -> None:
         super().__init__(ufunc)
         self._signs = signs
+        self._loop = Loop(Recipe(2, (Instruction(ufunc.__name__, (0, 1), "f"),), (2,)))
 
     def __call__(self, x: Array, y: Array, **options: Any) -> Any:
+        is_plain = not options and x.dtype == y.dtype == np.float32 and x.ndim and y.ndim
+        if is_plain and self._loop(x, y, result := np.empty(x.shape, x.dtype)):
+            return result
         if dtypes.kind(x.dtype) != "f" or not (ties := x == y).any():
             return self._ufunc(x, y, **options)
         # Equal numbers differ in their sign at most. This comes first because `out` may be `x`.

@@ -119,7 +119,7 @@ def _integer_power(x: Array, y: Array) -> Array:
     return np.where(whole, np.power(x, np.where(y < 0, y & 1, y)), 0)
 
 
-def _select(chosen: Array, x: Array, y: Array) -> Any:
+def select(chosen: Array, x: Array, y: Array) -> Any:
     if x.itemsize != 4 or np.size(chosen) < _BRANCHLESS_ELEMENTS:
         return np.where(chosen, x, y)
     # np.where branches on each element, which takes three to ten times as long as this.
@@ -311,7 +311,7 @@ _RULES: dict[str, Callable[[Op], Function]] = {
     "round_nearest_afz": _always(_round_half_away),
     "round_nearest_even": _always(np.rint),
     "rsqrt": _always(lambda x: 1 / np.sqrt(x)),
-    "select": _always(_select),
+    "select": _always(select),
     "shift_left": _always(np.left_shift),
     "shift_right_arithmetic": _shift_right_arithmetic,
     "shift_right_logical": _shift_right_logical,

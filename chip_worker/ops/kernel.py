@@ -19,7 +19,8 @@ import numpy as np
 from chip_worker.ir import dtypes
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Block, Op, Shape, Value
-from chip_worker.ops import arithmetic, elementwise
+from chip_worker.native import Loop
+from chip_worker.ops import arithmetic, elementwise, fusing
 from chip_worker.ops.combiners import COMBINERS, Combiner
 from chip_worker.scratchpad import Scratchpad
 
@@ -44,33 +45,20 @@ class Kernel:
 
         values = kernel_values(body)
         register = {value: number for number, value in enumerate(values)}
-        computing = [inner for inner in body.ops if inner.name != "reduce"]
         reducing = [inner for inner in body.ops if inner.name == "reduce"]
         read = {value for inner in body.ops for value in inner.operands}
-        # The compiler has widened the values that need not be rounded.
-        self._steps: list[tuple[elementwise.Function, list[int], int]] = [
-            (
-                arithmetic.flush
-                if _is_plain_copy(inner, inner.result not in read)
-                else _writing_to_out(elementwise.prepare(inner, is_observed=inner.result in read)),
-                [register[value] for value in inner.operands],
-                register[inner.result],
-            )
-            for inner in computing
-        ]
+        stages = list(fusing.stages(body))
+        self._stages = [_Stage(stage, register, read, set(body.results)) for stage in stages]
         self._reductions = [_Reduction(inner, register, self._tile) for inner in reducing]
         self._outputs = [
-            (register[inner.result], inner.result.dtype, dtypes.is_narrow(inner.result.dtype))
-            for inner in computing
-            if inner.result in body.results
+            (register[value], value.dtype)
+            for stage in stages
+            for value in stage.writes
+            if value in body.results
         ]
         self._results = [register[value] for value in body.results]
         # A reduction's initial value is the one kind of parameter that is not tiled.
-        self._inputs = [
-            (register[value], dtypes.is_narrow(value.dtype))
-            for value in body.parameters
-            if value.shape == self._shape
-        ]
+        self._inputs = [register[value] for value in body.parameters if value.shape == self._shape]
         offsets = op["offsets"]
 
         @functools.cache
@@ -85,7 +73,7 @@ class Kernel:
         self._buffers = buffers
 
     def __call__(self, *operands: Array) -> list[Array]:
-        whole = {number: np.empty(self._shape, dtype) for number, dtype, _ in self._outputs}
+        whole = {number: np.empty(self._shape, dtype) for number, dtype in self._outputs}
         for reduction in self._reductions:
             whole[reduction.result] = reduction.start(operands)
         if self._tiles == 1:
@@ -109,20 +97,66 @@ class Kernel:
         # Operands and results in the vector unit's own types are used where they lie: copying them
         # through their buffers, as the hardware's DMA does, would change nothing but speed.
         index: Any = (*window, ...)
-        registers = self._buffers(tile).copy()
-        for number, is_narrow in self._inputs:
-            piece = operands[number][index]
-            registers[number] = _widened(piece, registers[number]) if is_narrow else piece
-        for number, _, is_narrow in self._outputs:
-            if not is_narrow:
-                registers[number] = whole[number][index]
+        buffers = self._buffers(tile)
+        registers = buffers.copy()
+        for number in self._inputs:
+            registers[number] = operands[number][index]
+        outputs = {number: whole[number][index] for number, _ in self._outputs}
+        for stage in self._stages:
+            if not stage.run_natively(registers, outputs, tile):
+                stage.run(registers, outputs, buffers)
+        for reduction in self._reductions:
+            piece = _widened(registers[reduction.operand], buffers[reduction.operand])
+            reduction.add(whole[reduction.result], piece, window)
+
+
+class _Stage:
+    """A register may hold a value in its narrow type, until NumPy needs it widened."""
+
+    def __init__(
+        self, stage: fusing.Stage, register: dict[Value, int], read: set[Value], results: set[Value]
+    ) -> None:
+        self._loop = Loop(stage.recipe) if stage.recipe else None
+        self._reads = [register[value] for value in stage.reads]
+        self._writes = [(register[x], dtypes.compute_dtype(x.dtype)) for x in stage.writes]
+        leaving = [value for value in stage.writes if value in results]
+        self._wide_outputs = [register[x] for x in leaving if not dtypes.is_narrow(x.dtype)]
+        self._narrow_outputs = [register[x] for x in leaving if dtypes.is_narrow(x.dtype)]
+        # The compiler has widened the values that need not be rounded.
+        self._steps: list[tuple[elementwise.Function, list[int], int]] = [
+            (
+                arithmetic.flush
+                if _is_plain_copy(op, op.result not in read)
+                else _writing_to_out(elementwise.prepare(op, is_observed=op.result in read)),
+                [register[value] for value in op.operands],
+                register[op.result],
+            )
+            for op in stage.ops
+        ]
+
+    def run(self, registers: list[Array], outputs: dict[int, Array], buffers: list[Array]) -> None:
+        for number in self._reads:
+            registers[number] = _widened(registers[number], buffers[number])
+        for number in self._wide_outputs:
+            registers[number] = outputs[number]
         for function, arguments, result in self._steps:
             function(*[registers[number] for number in arguments], out=registers[result])
-        for number, _, is_narrow in self._outputs:
-            if is_narrow:
-                dtypes.assign(whole[number][index], registers[number])
-        for reduction in self._reductions:
-            reduction.add(whole[reduction.result], registers[reduction.operand], window)
+        for number in self._narrow_outputs:
+            dtypes.assign(outputs[number], registers[number])
+
+    def run_natively(self, registers: list[Array], outputs: dict[int, Array], tile: Shape) -> bool:
+        """It writes to no buffer, since the plan lets one overlap those that are still read."""
+        if not self._loop:
+            return False
+        results = {
+            number: outputs[number] if number in outputs else np.empty(tile, dtype)
+            for number, dtype in self._writes
+        }
+        if not self._loop(*[registers[number] for number in self._reads], *results.values()):
+            return False
+        for number, result in results.items():
+            registers[number] = result
+        return True
 
 
 class _Reduction:
@@ -155,6 +189,8 @@ class _Reduction:
 
 
 def _widened(piece: Array, buffer: Array) -> Array:
+    if piece.dtype == buffer.dtype:
+        return piece
     if 0 not in piece.strides:
         return dtypes.assign(buffer, piece)
     # A broadcast operand has few distinct elements, and only they need converting.

@@ -216,11 +216,10 @@ def _convolution(op: Op) -> elementwise.Function:
     )
     outputs, features, *sizes = (op.operands[1].shape[axis] for axis in kernel_order)
     batch, _, *positions = (op.result.shape[axis] for axis in output_order)
-    windows = Windows.of(op, tuple(sizes), "lhs_dilation", "rhs_dilation")
+    windows = Windows.of(op, tuple(sizes), "lhs_dilation", "rhs_dilation").over_all(features)
     reversed_axes = [2 + axis for axis, flag in enumerate(op.get("window_reversal", ())) if flag]
     groups = op["feature_group_count"] * op["batch_group_count"]
     depth = features * math.prod(sizes)
-    spatial = len(sizes)
 
     def convolve(x: Array, kernel: Array) -> Array:
         x = x.transpose(input_order)
@@ -228,16 +227,18 @@ def _convolution(op: Op) -> elementwise.Function:
             x = x.reshape(groups, batch, features, *x.shape[2:])
         else:
             x = x.reshape(batch, groups, features, *x.shape[2:]).swapaxes(0, 1)
-        patches = windows.view(x, np.zeros((), x.dtype), tuple(positions))
-        patches = np.moveaxis(patches, 2, 2 + spatial)  # group, batch, position, feature, window
-        kernel = np.flip(kernel.transpose(kernel_order), tuple(reversed_axes))
+        # With the features last, a patch is copied in long runs.
+        x = np.ascontiguousarray(np.moveaxis(x, 2, -1))
+        patches = windows.view(x, np.zeros((), x.dtype), (*positions, 1))
+        kernel = np.moveaxis(np.flip(kernel.transpose(kernel_order), tuple(reversed_axes)), 1, -1)
         weights = kernel.reshape(groups, outputs // groups, depth).swapaxes(1, 2)
         step = max(1, _PATCH_BYTES * batch // patches.nbytes)
-        products = [
+        products = [  # A patch is by group, batch, position, window and feature.
             _matmul(patches[:, at : at + step].reshape(groups, -1, depth), weights)
             for at in range(0, batch, step)
         ]
-        merged = np.concatenate(products, 1).swapaxes(0, 1).reshape(batch, *positions, outputs)
+        joined = np.concatenate(products, 1) if len(products) > 1 else products[0]
+        merged = joined.swapaxes(0, 1).reshape(batch, *positions, outputs)
         return np.moveaxis(merged, -1, 1).transpose(np.argsort(output_order))
 
     def convolution(lhs: Array, rhs: Array) -> Array:

@@ -12,7 +12,7 @@ from chip_worker.ir.program import Op, Shape
 from chip_worker.ir.traits import Kind, Traits
 from chip_worker.ops import indexing, movement, regions, trees
 from chip_worker.ops.combiners import COMBINERS, MOST_IN_SEQUENCE
-from chip_worker.ops.elementwise import Function
+from chip_worker.ops.elementwise import Function, select
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,11 @@ class Windows:
             op.get(base_dilations) or ones,
             op.get(window_dilations) or ones,
         )
+
+    def over_all(self, side: int) -> "Windows":
+        """With one more axis, all of which each window covers."""
+        fields = zip(dataclasses.astuple(self), (side, 1, 0, 0, 1, 1), strict=True)
+        return Windows(*((*earlier, last) for earlier, last in fields))
 
     def padded(self, x: Array, fill: Array) -> Array:
         none = (0,) * (x.ndim - len(self.sizes))
@@ -171,17 +176,18 @@ def _select_and_scatter(op: Op) -> Function:
     def select_and_scatter(x: Array, source: Array, initial: Array) -> list[Array]:
         x, source, initial = map(dtypes.widen, (x, source, initial))
         # Position -1 marks padding, which is never selected.
-        numbered = np.arange(x.size).reshape(x.shape)
+        numbered = np.arange(x.size, dtype=np.int32 if x.size < 1 << 31 else np.int64)
         views = [
             windows.view(x, initial, source.shape),
-            windows.view(numbered, np.array(-1), source.shape),
+            windows.view(numbered.reshape(x.shape), np.array(-1), source.shape),
         ]
-        best, chosen = np.zeros(source.shape, x.dtype), np.full(source.shape, -1)
-        for values, positions in _each_offset(views, windows.sizes):
+        offsets = _each_offset(views, windows.sizes)
+        best, chosen = next(offsets)
+        for values, positions in offsets:
             replace = (positions >= 0) & ((chosen < 0) | ~keeps_first(best, values)[0])
-            best, chosen = np.where(replace, values, best), np.where(replace, positions, chosen)
-        total = np.full(x.size, initial)
-        indexing.scatter_flat(op, 1, [total], chosen[chosen >= 0], [source[chosen >= 0]])
+            best, chosen = select(replace, values, best), select(replace, positions, chosen)
+        total, found = np.full(x.size, initial), chosen >= 0
+        indexing.scatter_flat(op, 1, [total], chosen[found], [source[found]])
         return _narrowed(op, [total])
 
     return select_and_scatter

@@ -48,6 +48,7 @@ class Site:
     is_this_host: bool = True
     node: str = ""  # Ray's id of it, on a cluster.
     is_relocated: bool = False
+    code_folder: Path | None = None  # A private one on its host, where chips share machine code.
 
 
 # From the sites of all chips and the socket of one that is lost, to its own site or a new one.
@@ -79,7 +80,8 @@ def start_local_ray(chips: int, folder: Path) -> list[Site]:
             logging_level=logging.ERROR,
             _temp_dir=str(folder / "ray"),
         )
-    return [Site({"resources": {"chip": 1}})] * chips
+    (code_folder := folder / "loops").mkdir()
+    return [Site({"resources": {"chip": 1}}, code_folder=code_folder)] * chips
 
 
 def _lean(raylet: list[str], folder: Path) -> list[str]:
@@ -122,7 +124,7 @@ class Actors:
             site = self.sites[socket]
             actor = self._class.options(**site.options)
             self._handles[socket] = actor.remote(
-                len(self.sites), self.secrets, site.host, self._transport
+                len(self.sites), self.secrets, site.host, self._transport, site.code_folder
             )
         handles = [self._handles[socket] for socket in sockets]
         answers = [asyncio.ensure_future(handle.address.remote()) for handle in handles]

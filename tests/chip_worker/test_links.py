@@ -90,12 +90,18 @@ def send(routers, sender, step, size):
     return label, payload
 
 
+def received(router):
+    for mailbox in router.mailboxes.values():
+        mailbox.collect()
+    return router.bytes_received
+
+
 def assert_arrived_once(routers, sent):
     for chip, router in enumerate(routers):
         expected = {label: payload for label, payload in sent if label.receiver == chip}
         size = sum(map(len, expected.values()))
         eventually(lambda chip=chip: not routers[1 - chip].links[chip].outbound._kept, 60)
-        eventually(lambda router=router, size=size: router.bytes_received >= size, 60)
+        eventually(lambda router=router, size=size: received(router) >= size, 60)
         assert router.bytes_received == size
         assert {label: bytes(router.mailboxes[chip].take(label)) for label in expected} == expected
 
@@ -109,10 +115,21 @@ def test_messages_come_through_resets_once(shared_host):
             sent += [send(routers, sender, step, size) for sender in (0, 1)]
             if step % 4 == 3:
                 before = sum(len(payload) for _, payload in sent[:-2:2])
-                eventually(lambda before=before: routers[1].bytes_received >= before, 60, 0.001)
+                eventually(lambda before=before: received(routers[1]) >= before, 60, 0.001)
                 for cable in cables:
                     cable.reset()
         assert_arrived_once(routers, sent)
+
+
+def test_on_one_host_the_stream_takes_only_what_a_devices_pipe_has_no_room_for():
+    with two_chips(channels.LOOPBACK) as (routers, _):
+        (link := routers[0].links[1]).verify()
+        sent = [send(routers, 0, step, size) for step, size in enumerate((0, 3999, 4000, 1 << 20))]
+        assert_arrived_once(routers, sent)
+        assert link.outbound._sent == 0
+        routers[1].bytes_received = 0
+        assert_arrived_once(routers, [send(routers, 0, step, 3000) for step in range(4, 500)])
+        assert link.outbound._sent > 0
 
 
 def test_a_last_message_that_is_lost_is_sent_again_though_nothing_follows_it():
