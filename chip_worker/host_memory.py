@@ -15,6 +15,7 @@ from pathlib import Path
 from chip_worker.network.arena import RAM_BYTES, Arena
 
 _REST_SECONDS = 5
+_STATM = Path("/proc/self/statm")
 _KEPT_SHARE = 1 / 4  # Of the host's RAM, for all chips together.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -67,5 +68,5 @@ def _usable_bytes() -> int:
 
 
 def _private_bytes() -> int:
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+    _, resident, shared, *_ = map(int, _STATM.read_bytes().split())
     return (resident - shared) * mmap.PAGESIZE

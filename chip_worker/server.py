@@ -37,7 +37,7 @@ class ChipServer:
         self, pod_chips: int, secrets: Secrets, host: str, transport: str, code_folder: Path | None
     ) -> None:
         if code_folder:
-            native.share_code_in(code_folder)
+            native.share_code_in(code_folder, pod_chips)
         # Threads made from here on inherit this. They wait their turn when they are woken, which
         # saves a quarter of the time where chips outnumber cores.
         with contextlib.suppress(AttributeError, OSError):

@@ -70,10 +70,8 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _FLOAT32: DType = np.dtype(np.float32)
 
 # ml_dtypes casts one element at a time.
-_CASTS = {
-    (BFLOAT16, _FLOAT32): Loop(Recipe(1, (), (0,))),
-    (_FLOAT32, BFLOAT16): Loop(Recipe(1, (Instruction("round", (0,), "f"),), (1,))),
-}
+_ROUNDING = Loop(Recipe(1, (Instruction("round", (0,), "f"),), (1,)))
+_CASTS = {(BFLOAT16, _FLOAT32): Loop(Recipe(1, (), (0,))), (_FLOAT32, BFLOAT16): _ROUNDING}
 _MANY = 1 << 12  # Elements. Fewer are not worth the extra calls.
 
 
@@ -120,7 +118,11 @@ def assign(out: Array, array: Array) -> Array:
 
 def round_to(array: Any, dtype: DType) -> Array:
     """The nearest values that `dtype` has, still widened."""
-    return widen(narrow(array, dtype))
+    values = np.asarray(array)
+    has_loop = (values.dtype, dtype) == (_FLOAT32, BFLOAT16) and values.size >= _MANY
+    if has_loop and _ROUNDING(values, out := np.empty_like(values)):
+        return out
+    return widen(narrow(values, dtype))
 
 
 def as_bytes(array: Array) -> memoryview:

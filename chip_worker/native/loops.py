@@ -14,18 +14,18 @@ from numpy.typing import NDArray
 from chip_worker.native.recipes import Recipe, Spacing, Variant
 
 # Work is counted in elements, of which NumPy does about two in a nanosecond.
-HOT_WORK = 4_000_000
-_WORK_OF_A_CALL = 5000
+_WORK_OF_A_CALL, _WORK_OF_LOADING, _WORK_OF_COMPILING = 5000, 500_000, 24_000_000
 
 Form = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # A type, a shape and strides.
 
 _shared_folder: Path | None = None
+_hot_work: float = _WORK_OF_LOADING + _WORK_OF_COMPILING
 
 
-def share_code_in(folder: Path) -> None:
+def share_code_in(folder: Path, processes: int) -> None:
     """Then one of the processes that name it compiles each loop. Only they may write there."""
-    global _shared_folder
-    _shared_folder = folder
+    global _shared_folder, _hot_work
+    _shared_folder, _hot_work = folder, _WORK_OF_LOADING + _WORK_OF_COMPILING / processes
 
 
 class Loop:
@@ -53,9 +53,9 @@ class _Code:
 
     def warm(self, work: int) -> Callable[..., int] | None:
         self._work += work
-        if self._work >= HOT_WORK:
-            self._work = -math.inf  # For good, if the host does not let a process make code.
-            with contextlib.suppress(OSError):
+        if self._work >= _hot_work:
+            self._work = -math.inf  # For good, if the host lacks LLVM or forbids new code.
+            with contextlib.suppress(ImportError, OSError):
                 self._load()
         return self.function
 
@@ -70,7 +70,7 @@ class _Code:
         if code:
             self.function = machine.load(code, name, 1 + len(self._variant.arrays))
         else:
-            self._work = HOT_WORK  # Its next call looks again.
+            self._work = _hot_work  # Its next call looks again.
 
 
 def _once_for_all(file: Path, compile_: Callable[[], bytes]) -> bytes | None:

@@ -7,6 +7,7 @@ row of partition ids for each group, filled with -1 where groups differ in size.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -77,11 +78,10 @@ def _hop_combiner(op: Op) -> Combine:
 
 def _combiner_of(op: Op, dtype: dtypes.DType) -> Combine:
     """Narrow floats travel in their own type, so each hop adds in f32 and rounds."""
-    if "combiner" in op.attributes:
-        wide = dtypes.compute_dtype(dtype)
-        return functools.partial(regions.COMBINERS[op["combiner"]], dtype=wide, casting="unsafe")
+    if "combiner" in op.attributes and not dtypes.is_narrow(dtype):
+        return regions.COMBINERS[op["combiner"]]
     combine = regions.combiner(op)
-    return lambda x, y, out: np.copyto(out, combine(dtypes.widen(x), dtypes.widen(y))[0], "unsafe")
+    return lambda x, y, out: dtypes.assign(out, combine(dtypes.widen(x), dtypes.widen(y))[0])
 
 
 def _overlaps(widths: list[int], share: Share) -> list[tuple[int, slice, slice]]:
@@ -102,14 +102,14 @@ def _separate(joined: Array, widths: list[int]) -> list[Array]:
 
 def _to_rows(x: Array, axis: int, count: int) -> Array:
     """`x` cut into `count` pieces along `axis`, a piece to a row."""
-    cut = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
-    return np.moveaxis(cut, axis, 0).reshape(count, x.size // count)
+    cut = x.reshape(math.prod(x.shape[:axis]), count, math.prod(x.shape[axis:]) // count)
+    return cut.swapaxes(0, 1).reshape(count, x.size // count)
 
 
 def _from_rows(rows: Array, axis: int, whole: Value) -> Array:
     shape, count = whole.shape, len(rows)
-    pieces = rows.reshape(count, *shape[:axis], shape[axis] // count, *shape[axis + 1 :])
-    return np.moveaxis(pieces, 0, axis).reshape(shape)
+    pieces = rows.reshape(count, math.prod(shape[:axis]), math.prod(shape[axis:]) // count)
+    return pieces.swapaxes(0, 1).reshape(shape)
 
 
 def _all_reduce(op: Op, participant: Participant) -> Collective:

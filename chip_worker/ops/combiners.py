@@ -50,7 +50,9 @@ class _Sum(Combiner):
     def reduce(self, x: Array, axes: Shape) -> Any:
         if x.dtype.kind not in "fc":
             return super().reduce(x, axes)
-        if math.prod(x.shape[axis] for axis in axes) <= MOST_IN_SEQUENCE:
+        is_along_rows = axes == (x.ndim - 1,) and x.flags.c_contiguous
+        most = _MOST_PAIRWISE if is_along_rows else MOST_IN_SEQUENCE
+        if math.prod([x.shape[axis] for axis in axes]) <= most:
             return _plain_sum(x, axes)
         for axis in sorted(axes, key=lambda axis: -abs(x.strides[axis])):
             while x.shape[axis] > (_MOST_PAIRWISE if _is_densest(x, axis) else MOST_IN_SEQUENCE):
@@ -80,7 +82,8 @@ def _is_densest(x: Array, axis: int) -> bool:
 def _shortened(x: Array, axis: int) -> Any:
     """Cuts the axis into `MOST_IN_SEQUENCE` parts, and adds those to each other."""
     length, spare = divmod(x.shape[axis], MOST_IN_SEQUENCE)
-    rest, parts = np.split(x, [spare], axis)
+    before = (slice(None),) * axis
+    rest, parts = x[(*before, slice(spare))], x[(*before, slice(spare, None))]
     parts = parts.reshape(*x.shape[:axis], MOST_IN_SEQUENCE, length, *x.shape[axis + 1 :])
     total = _plain_sum(parts, (axis,)).squeeze(axis)
     return np.concatenate([_plain_sum(rest, (axis,)), total], axis) if spare else total

@@ -13,12 +13,14 @@ from chip_worker.ir import dtypes
 from chip_worker.ir.dtypes import Array
 from chip_worker.ir.program import Block, Op, Value
 from chip_worker.ir.traits import Kind, Traits
+from chip_worker.native import Instruction, Loop, Recipe
 from chip_worker.ops import arithmetic, random
 from chip_worker.ops.combiners import COMBINERS
 
 Function = Callable[..., Any]
 
 _BRANCHLESS_ELEMENTS = 4096  # Below this, more calls of NumPy cost more than they save.
+_SELECTING = Loop(Recipe(3, (Instruction("select", (0, 1, 2), "u"),), (3,)))
 
 # These jump, so that the least excess in an operand's precision could change all of the result.
 _OBSERVERS = (
@@ -122,9 +124,12 @@ def _integer_power(x: Array, y: Array) -> Array:
 def select(chosen: Array, x: Array, y: Array) -> Any:
     if x.itemsize != 4 or np.size(chosen) < _BRANCHLESS_ELEMENTS:
         return np.where(chosen, x, y)
-    # np.where branches on each element, which takes three to ten times as long as this.
     first, second = np.asarray(x).view(np.uint32), np.asarray(y).view(np.uint32)
-    return ((first ^ second) * chosen ^ second).view(x.dtype)
+    out = np.empty(np.broadcast(chosen, x, y).shape, np.uint32)
+    if not _SELECTING(chosen, first, second, out):
+        # np.where branches on each element, which takes three to ten times as long as this.
+        np.bitwise_xor((first ^ second) * chosen, second, out=out)
+    return out.view(x.dtype)
 
 
 def _sign(x: Array) -> Array:

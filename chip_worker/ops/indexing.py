@@ -59,23 +59,26 @@ def _gather(op: Op) -> Function:
     return gather
 
 
+def _window_sizes(op: Op) -> list[int]:
+    """Of a scatter's window, along every axis of its operand."""
+    sides = (op.operands[-1].shape[axis] for axis in op["update_window_dims"])
+    single = {*op["inserted_window_dims"], *op["input_batching_dims"]}
+    return [1 if axis in single else next(sides) for axis in range(len(op.operands[0].shape))]
+
+
 def _scatter_targets(op: Op, indices: Array) -> tuple[Array, Array]:
     """Which windows lie wholly inside the operand, and the flat positions of their elements."""
-    shape, updates = op.operands[0].shape, op.operands[-1].shape
+    shape = op.operands[0].shape
     batching = dict(
         zip(op["input_batching_dims"], op["scatter_indices_batching_dims"], strict=True)
     )
     batch, starts = _starts(
         indices, op["index_vector_dim"], op["scattered_dims_to_operand_dims"], batching
     )
-    window_sides = (updates[axis] for axis in op["update_window_dims"])
-    single = {*op["inserted_window_dims"], *batching}
-    sizes = [1 if axis in single else next(window_sides) for axis in range(len(shape))]
-
     inside = np.ones(math.prod(batch), bool)
     corners = np.zeros(math.prod(batch), np.int64)
     offsets = np.zeros((), np.int64)
-    for axis, size in enumerate(sizes):
+    for axis, size in enumerate(_window_sizes(op)):
         stride = math.prod(shape[axis + 1 :])
         offsets = offsets[..., None] + np.arange(size) * stride
         if axis in starts:
@@ -103,7 +106,33 @@ def scatter_flat(
             total[at] = values
 
 
+def _sets_one_window(op: Op) -> bool:
+    """As `x.at[:, step].set(y)` does, which is how most programs update a cache."""
+    if len(op.results) > 1 or not op.regions or op["input_batching_dims"]:
+        return False
+    is_single = op.operands[-1].size == math.prod(_window_sizes(op)) > 0
+    return is_single and op.body.results == op.body.parameters[1:]
+
+
+def _set_window(op: Op) -> Function:
+    sizes, axes = _window_sizes(op), op["scattered_dims_to_operand_dims"]
+
+    def set_window(x: Array, indices: Array, update: Array) -> Array:
+        window = [slice(size) for size in sizes]
+        for axis, start in zip(axes, indices.ravel().tolist(), strict=True):
+            if not 0 <= start <= x.shape[axis] - sizes[axis]:
+                return x
+            window[axis] = slice(start, start + sizes[axis])
+        result = x.copy()
+        result[tuple(window)] = update.reshape(sizes)
+        return result
+
+    return set_window
+
+
 def _scatter(op: Op) -> Function:
+    if _sets_one_window(op):
+        return _set_window(op)
     count = len(op.results)
     window_axes = op["update_window_dims"]
 

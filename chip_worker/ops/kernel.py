@@ -176,10 +176,12 @@ class _Reduction:
         self._total_shape = tuple(1 if axis in self._axes else side for axis, side in sides)
 
     def start(self, operands: tuple[Array, ...]) -> Array:
-        return np.full(self._total_shape, dtypes.widen(operands[self._initial]), self._accumulator)
+        total = np.empty(self._total_shape, self._accumulator)
+        total[...] = dtypes.widen(operands[self._initial])
+        return total
 
     def add(self, total: Array, piece: Array, window: Window) -> None:
-        kept = (slice(None) if axis in self._axes else span for axis, span in enumerate(window))
+        kept = [slice(None) if axis in self._axes else span for axis, span in enumerate(window)]
         index: Any = (*kept, ...)
         part = total[index]
         self._combine(part, self._combine.reduce(piece, self._axes), out=part)

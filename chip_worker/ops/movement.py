@@ -17,7 +17,17 @@ def _broadcast_in_dim(op: Op) -> Function:
     index = (*(slice(None) if axis in dimensions else None for axis in range(len(shape))), ...)
     if op.operands[0].size == op.result.size != 0:
         return lambda x: x.transpose(order)[index]
-    return lambda x: np.broadcast_to(x.transpose(order)[index], shape)
+    return lambda x: _repeated(x.transpose(order)[index], shape)
+
+
+def _repeated(x: Array, shape: Shape) -> Array:
+    """As `np.broadcast_to`, which takes as long as several small ops."""
+    if not (x.flags.c_contiguous and x.size):
+        return np.broadcast_to(x, shape)
+    strides = [0 if side == 1 else step for side, step in zip(x.shape, x.strides, strict=True)]
+    view = np.ndarray(shape, x.dtype, x, 0, strides)
+    view.flags.writeable = False
+    return view
 
 
 def _iota(op: Op) -> Function:

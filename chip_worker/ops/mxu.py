@@ -20,7 +20,7 @@ from chip_worker.ops.combiners import COMBINERS
 from chip_worker.ops.reductions import Windows
 
 # A convolution copies its input once for each element of the window, this much at a time.
-_PATCH_BYTES = 64 << 20
+_PATCH_BYTES = 4 << 20
 
 # BLAS fuses each multiply with its add on some processors, which moves the last bits. A product so
 # small that BLAS gains nothing is summed in order instead, as StableHLO's interpreter does it.
@@ -46,11 +46,14 @@ def _terms(x: Array, precision: str) -> list[Array]:
     return [high, dtypes.round_to(np.where(np.isfinite(high), wide - high, 0), dtypes.BFLOAT16)]
 
 
-def _passes(op: Op, lhs: Array, rhs: Array, precisions: tuple[str, str]) -> list[list[Array]]:
+def _passes(
+    lhs: Array, rhs: Array, precisions: tuple[str, str], accumulator: dtypes.DType
+) -> list[list[Array]]:
     """The pairs of arrays whose products add up to the result: one, or three at `HIGH`."""
     lefts, rights = _terms(lhs, precisions[0]), _terms(rhs, precisions[1])
-    pairs = [(lefts[0], right) for right in rights] + [(left, rights[0]) for left in lefts[1:]]
-    accumulator = _accumulator(op)
+    pairs = [[lefts[0], right] for right in rights] + [[left, rights[0]] for left in lefts[1:]]
+    if lefts[0].dtype == rights[0].dtype == accumulator:
+        return pairs
     return [[elementwise.convert(x, accumulator) for x in pair] for pair in pairs]
 
 
@@ -136,6 +139,7 @@ def dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
     batch = op.result.shape[: len(left_batch)]
     # A product with a vector runs on the vector unit, in full f32 (jax-ml/jax issue 16349).
     precisions = ("HIGHEST", "HIGHEST") if 1 in (rows, columns) and not on_mxu else _precisions(op)
+    accumulator = _accumulator(op)
 
     def multiply(lhs: Array, rhs: Array) -> Array:
         products = [
@@ -143,7 +147,7 @@ def dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
                 left.transpose(left_order).reshape(*batch, rows, depth),
                 right.transpose(right_order).reshape(*batch, depth, columns),
             )
-            for left, right in _passes(op, lhs, rhs, precisions)
+            for left, right in _passes(lhs, rhs, precisions, accumulator)
         ]
         return _total(products, op).reshape(op.result.shape)
 
@@ -244,7 +248,8 @@ def _convolution(op: Op) -> elementwise.Function:
     def convolution(lhs: Array, rhs: Array) -> Array:
         if op.result.size == 0 or depth == 0:
             return np.zeros(op.result.shape, op.result.dtype)
-        return _total([convolve(*pair) for pair in _passes(op, lhs, rhs, _precisions(op))], op)
+        pairs = _passes(lhs, rhs, _precisions(op), _accumulator(op))
+        return _total([convolve(*pair) for pair in pairs], op)
 
     return convolution
 

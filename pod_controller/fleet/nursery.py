@@ -18,7 +18,12 @@ from typing import Any
 
 from pod_controller.fleet import ray_settings
 
-_PRELOADED = ("chip_worker.server", "ray._private.workers.default_worker")
+_PRELOADED = (
+    "chip_worker.native.emitting",
+    "chip_worker.native.machine",
+    "chip_worker.server",
+    "ray._private.workers.default_worker",
+)
 
 
 def socket_in(folder: Path) -> Path:

@@ -12,7 +12,7 @@ from jax import lax
 from chip_worker import native
 from chip_worker.ir import dtypes
 from chip_worker.native import emitting, loops, machine
-from chip_worker.ops import arithmetic, fusing, inlining
+from chip_worker.ops import arithmetic, elementwise, fusing, inlining
 from chip_worker.ops.combiners import COMBINERS
 from chip_worker.ops.kernel import Kernel
 from chip_worker.scratchpad import Scratchpad
@@ -35,7 +35,7 @@ def answers(monkeypatch):
 
     is_on = [True]
     monkeypatch.setattr(native.Loop, "__call__", noting)
-    monkeypatch.setattr(loops, "HOT_WORK", 0)
+    monkeypatch.setattr(loops, "_hot_work", 0)
     monkeypatch.setattr(native, "is_on", is_on, raising=False)
     return found
 
@@ -118,11 +118,13 @@ def test_casts_and_extrema_have_the_same_bits_either_way(answers, is_ieee):
     def results():
         narrow = dtypes.narrow(x.T, dtypes.BFLOAT16)
         extrema = [COMBINERS[name](x, -x[:, ::-1]) for name in ("maximum", "minimum")]
-        return narrow, dtypes.widen(narrow), arithmetic.round_to_bfloat16(x[::-2]), *extrema
+        rounded = arithmetic.round_to_bfloat16(x[::-2]), dtypes.round_to(x, dtypes.BFLOAT16)
+        chosen = elementwise.select(x > 1, x, x[::-1])
+        return narrow, dtypes.widen(narrow), *rounded, *extrema, chosen
 
     ours, numpys = both_ways(results, is_ieee=is_ieee)
     assert ours == numpys
-    assert all(answers[:5])
+    assert all(answers[:7])
 
 
 def test_every_op_that_is_fused_has_a_rule():
@@ -159,7 +161,7 @@ def test_numpy_does_what_is_cold_or_cannot_be_loaded(answers, monkeypatch):
 
     x = np.arange(100, dtype="f4")
     with monkeypatch.context() as patch:
-        patch.setattr(loops, "HOT_WORK", math.inf)
+        patch.setattr(loops, "_hot_work", math.inf)
         assert not copies(x)
     monkeypatch.setattr(machine, "_engine", refuse)
     assert not copies(x)
