@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import math
 import multiprocessing
 import os
 import statistics
@@ -38,7 +39,7 @@ STEPS = {
     "a decode loop": (steps.decoder, 1.2),
     "the demo's step": (steps.demo, 1.2),
 }
-SCALES = {32: (32, 1.5)}  # By chips, with the sequences.
+SCALES = {32: (32, 1.5), 64: (128, math.inf), 128: (128, math.inf)}  # By chips, with the sequences.
 ALL_REDUCES = {  # By transport, with the bytes on each member.
     "auto": [(4 << 10, 1.0), (1 << 20, 1.0), (16 << 20, 0.4), (64 << 20, 0.4)],
     "grpc": [(64 << 20, 1.5)],

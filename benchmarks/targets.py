@@ -1,5 +1,6 @@
 """Prints measured figures beside their targets."""
 
+import math
 import os
 import sys
 
@@ -14,4 +15,5 @@ class Targets:
     def check(self, name, figure, most, unit, note=""):
         self.missed |= bool(figure > most)
         verdict = "MISSED" if figure > most else "met"
-        print(f"{name:38}{figure:8.2f} {unit:4} at most {most:4}: {verdict}  {note}", flush=True)
+        target = f"at most {most:4}: {verdict}  " if math.isfinite(most) else ""
+        print(f"{name:38}{figure:8.2f} {unit:4} {target}{note}", flush=True)

@@ -28,6 +28,7 @@ class Chip:
     generation: str
     device_kind: str  # As JAX reports it.
     aliases: tuple[str, ...]
+    nickname: str  # What Google's announcements call it.
     gke_model: str  # As GKE's metrics label it.
     cores: int  # TensorCores, which is what the number in a slice's name counts.
     devices: int  # JAX devices. Two cores under one device are a megacore.

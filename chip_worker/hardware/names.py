@@ -32,9 +32,6 @@ _NAME = re.compile(
     re.ASCII,
 )
 
-# What Google's announcements call them.
-_NICKNAMES = {"trillium": "v6e", "ironwood": "tpu7x"}
-
 
 def parse_slice(
     name: str, num_slices: int = 1, chip_file: str | os.PathLike[str] | None = None
@@ -189,8 +186,8 @@ def _unknown(name: str) -> HardwareError:
     text = str(name).strip().lower().partition("+")[0]
     if gpus := [x for x in generations() if x not in tpus() and re.search(rf"\b{x}", text)]:
         return _no_such_cluster(name, generations()[gpus[0]])
-    for nickname, generation in _NICKNAMES.items():
-        text = text.replace(nickname, generation)
+    for chip in (each for each in tpus().values() if each.nickname):
+        text = text.replace(chip.nickname, chip.generation)
     chips, rest = _meant_generations(text)
     size = re.search(r"\d{1,9}(x\d{1,9}){0,2}", rest, re.ASCII)
     numbers = _sides(size[0]) if size else (8,)

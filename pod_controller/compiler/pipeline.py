@@ -111,7 +111,7 @@ def stages(main: Block, target: Target) -> Iterator[tuple[str, Block]]:
 
 def make_plan(main: Block, target: Target) -> Block:
     """What chips execute and the clock times: one and the same."""
-    ((_, plan),) = collections.deque(stages(main, target), maxlen=1)
+    ((_, plan),) = collections.deque(stages(main, target), maxlen=1)  # It frees earlier ones.
     verifier.verify(plan)
     return plan
 

@@ -5,6 +5,8 @@ figures that a chip file changed are compared, whether it was the job's pod that
 """
 
 import math
+import tomllib
+from importlib import resources
 
 from chip_worker.hardware import Chip, Slice, generations
 from pod_proto import report
@@ -13,17 +15,8 @@ from pod_proto.job_pb2 import JobChip, JobRecord
 # One slice has several names, such as v5e-8 and v5e:2x4.
 _SHAPE = ("generation", "topology", "wraparound", "twisted", "num_slices")
 
-# Release 0.1.0 stored only the size of a job's HBM. If it is not one of these, a file had set it.
-_FIRST_HBM_GIB = {
-    "v2": 16,
-    "v3": 32,
-    "v4": 32,
-    "v5e": 16,
-    "v5p": 95.74,
-    "v6e": 31.25,
-    "tpu7x": 192,
-}
-_ROUNDING = 4 / 2**30  # That size was rounded to whole bytes.
+_FIRST_HBM_GIB = tomllib.loads(resources.files(__package__).joinpath("first_hbm.toml").read_text())
+_ROUNDING = 4 / 2**30  # Those sizes were rounded to whole bytes.
 
 
 def name_of(slice_: Slice) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -365,3 +366,20 @@ def test_a_copy_is_not_free_unless_the_argument_is_donated():
     assert cost(jnp.copy, SQUARE).hbm_traffic_bytes == 2 * 32 * MIB
     assert cost(jax.jit(lambda x: x, donate_argnums=0), SQUARE).hbm_traffic_bytes == 0
     assert cost(jnp.sin, np.ones((8, 128), np.float32)).argument_bytes == 4096
+
+
+def test_a_report_draws_itself_in_a_notebook_and_changes_nothing_around_it():
+    def square(x):
+        return x @ x
+
+    square.__name__ = "a<script>b"
+    x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
+    report = podsim.estimate(square, x, slice="v5e-1")
+    drawn = report._repr_html_()
+    assert "<h2>Timeline" in drawn and "<h2>Roofline" in drawn
+    assert "<script" not in drawn and "<html" not in drawn
+    selectors = re.findall(
+        r"([^{},]+)(?:,|\{[^}]*\})", re.search("(?s)<style>(.*)</style>", drawn)[1]
+    )
+    assert selectors and all(each.strip().startswith(".podsim") for each in selectors)
+    assert "_trace" not in report.to_dict()

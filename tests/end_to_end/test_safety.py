@@ -133,7 +133,14 @@ def test_ray_starts_no_helper_that_a_pod_has_no_use_for(pod):
     family = psutil.Process(pod._controller.process.pid).children(recursive=True)
     words = [word for process in family if is_alive(process) for word in process.cmdline()[:3]]
     assert any("raylet" in word for word in words)
-    assert [word for word in words if word.endswith(("monitor.py", "dashboard.py"))] == []
+    assert [x for x in words if x.endswith(("monitor.py", "dashboard.py", "agent.py"))] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the nursery")
+def test_chips_are_forks_of_one_process(pod):
+    chips = [psutil.Process(chip.process_id) for chip in pod._client.status().chips]
+    (nursery,) = {chip.parent() for chip in chips}
+    assert "pod_controller.fleet.nursery" in nursery.cmdline()
 
 
 def test_two_pods_at_once(pod, small_pod):

@@ -71,7 +71,8 @@ class Client:
         return self.address.rpartition(":")[0]
 
     def estimate(self, request: compiler_pb2.CompileRequest) -> Report:
-        return self.estimate_with_trace(request)[0]
+        report, trace = self.estimate_with_trace(request)
+        return report._with_trace(trace)
 
     def estimate_with_trace(self, request: compiler_pb2.CompileRequest) -> tuple[Report, bytes]:
         reply = self.call(self.stub.Estimate, request, None)

@@ -27,7 +27,14 @@ _COLOURS = {
 
 
 def render(report: Report, content: bytes) -> str:
-    trace = Trace.FromString(content)
+    return page.whole(name_of(report.slice), _body(report, Trace.FromString(content)))
+
+
+def render_for_notebook(report: Report, content: bytes) -> str:
+    return page.framed(name_of(report.slice), _body(report, Trace.FromString(content)))
+
+
+def _body(report: Report, trace: Trace) -> list[str]:
     findings = "".join(
         f"<li><b>{escape(x.code)}</b> <small>{escape(x.source)}</small><br>{escape(x.message)}</li>"
         for x in report.findings
@@ -42,7 +49,7 @@ def render(report: Report, content: bytes) -> str:
         "<details><summary>Summary as text</summary>"
         f"<pre>{escape(summarize(report))}</pre></details>",
     ]
-    return page.whole(name_of(report.slice), body)
+    return body
 
 
 def _program(report: Report, trace: Trace) -> Iterator[str]:

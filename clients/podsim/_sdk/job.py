@@ -1,5 +1,6 @@
 """The handle on a job."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -110,7 +111,10 @@ class Job:
 
     def report(self) -> Report:
         """What a step costs on the real slice, and how the controller sharded it."""
-        return self._client.report(self.id)
+        report = self._client.report(self.id)
+        with contextlib.suppress(PodsimError):  # It has no timeline until it has made a step.
+            return report._with_trace(self._client.trace(self.id))
+        return report
 
     def trace(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the modelled timeline for `xprof --logdir FOLDER`, and returns the new file.
