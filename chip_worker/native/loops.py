@@ -70,7 +70,7 @@ class _Code:
         if code:
             self.function = machine.load(code, name, 1 + len(self._variant.arrays))
         else:
-            self._work = _hot_work  # Its next call looks again.
+            self._work = 0.75 * _hot_work  # It looks again soon.
 
 
 def _once_for_all(file: Path, compile_: Callable[[], bytes]) -> bytes | None:

@@ -103,8 +103,11 @@ class _Extremum(Combiner):
 
     def __call__(self, x: Array, y: Array, **options: Any) -> Any:
         is_plain = not options and x.dtype == y.dtype == np.float32 and x.ndim and y.ndim
-        if is_plain and self._loop(x, y, result := np.empty(x.shape, x.dtype)):
-            return result
+        if is_plain and x.shape == y.shape:
+            # Either way it must lie alike, since that decides the order of a later sum.
+            options = {"out": np.empty(x.shape, x.dtype)}
+            if self._loop(x, y, options["out"]):
+                return options["out"]
         if dtypes.kind(x.dtype) != "f" or not (ties := x == y).any():
             return self._ufunc(x, y, **options)
         # Equal numbers differ in their sign at most. This comes first because `out` may be `x`.

@@ -4,6 +4,7 @@ pytest imports this in every project, so it imports nothing more until it has be
 Nor does it import JAX, for which a project's own files may still have settings.
 """
 
+import functools
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from podsim._sdk.pod import Pod
 
 _POD = pytest.StashKey["Pod"]()
+_VARIABLES = ("JAX_PLATFORMS", "PODSIM_ADDRESS", "PODSIM_SLICE")  # Those that name the pod.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,6 +30,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """So early, since a conftest.py may ask for JAX's devices as it is imported."""
     options = early_config.known_args_namespace
     if options.podsim_slice and not (options.help or options.version):
+        early_config.add_cleanup(functools.partial(_restore, {x: os.getenv(x) for x in _VARIABLES}))
         pod = _start(options.podsim_slice, options.podsim_num_slices, options.podsim_chip)
         early_config.stash[_POD] = pod
         early_config.add_cleanup(lambda: _end(pod))
@@ -56,6 +59,15 @@ def _end(pod: "Pod") -> None:
     if "podsim._jax.attachment" in sys.modules:
         pod.attach()  # So that closing lets go of JAX's programs. Each would log an error at exit.
     pod.close()
+
+
+def _restore(variables: dict[str, str | None]) -> None:
+    """For a process that goes on after `pytest.main`."""
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_platforms", variables["JAX_PLATFORMS"])
 
 
 def _choose(pod: "Pod") -> None:

@@ -5,7 +5,6 @@ versions. It starts with a digest of the rest. A cache that cannot be used only 
 """
 
 import contextlib
-import functools
 import hashlib
 import importlib.metadata
 import os
@@ -26,17 +25,23 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 class Cache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._release = _release()
         self._unchecked_bytes = _LARGEST_ENTRY  # Written since the size was last looked at.
 
+    def is_outdated(self) -> bool:
+        """If podsim has changed under a running pod, nobody knows which code its compiler has."""
+        return _release() != self._release
+
     def entry_for(self, request: CompileRequest) -> Path:
-        name = hashlib.sha256(_release() + request.SerializeToString(deterministic=True))
+        name = hashlib.sha256(self._release + request.SerializeToString(deterministic=True))
         return self._folder / f"{name.hexdigest()}.program"
 
     def read(self, entry: Path) -> Compiled | None:
         with contextlib.suppress(OSError):
             data = entry.read_bytes()
             if data[:_DIGEST_BYTES] == hashlib.sha256(data[_DIGEST_BYTES:]).digest():
-                entry.touch()
+                with contextlib.suppress(OSError):  # The folder may be read-only.
+                    entry.touch()
                 return Compiled.FromString(data[_DIGEST_BYTES:])
         return None
 
@@ -64,7 +69,6 @@ class Cache:
                 entry.unlink(missing_ok=True)
 
 
-@functools.cache
 def _release() -> bytes:
     """A checkout changes without a new version, so its files count."""
     folders = (Path(package.__path__[0]) for package in (chip_worker, pod_controller, pod_proto))
@@ -74,5 +78,6 @@ def _release() -> bytes:
     versions = map(importlib.metadata.version, ("jax", "jaxlib", "ml-dtypes", "numpy"))
     digest = hashlib.sha256(" ".join([sys.version, *versions]).encode())
     for file in files:
-        digest.update(file.read_bytes())
+        with contextlib.suppress(OSError):  # An editor's lock, say.
+            digest.update(file.read_bytes())
     return digest.digest()

@@ -56,7 +56,8 @@ class Compiler:
             self.compilations += 1
             return compiled
         compiled = await self._compile(request)
-        cache.write(entry, compiled)
+        if self._cache:  # A new process may have ended its use.
+            cache.write(entry, compiled)
         return compiled
 
     async def _compile(self, request: CompileRequest) -> Compiled:
@@ -87,6 +88,8 @@ class Compiler:
             )
         self._programs = 0
         await self._ask(CompileRequest())  # It is answered once JAX has loaded.
+        if self._cache and self._cache.is_outdated():
+            self._cache = None
 
     async def _ask(self, request: CompileRequest) -> CompileReply:
         assert self._process and self._process.stdin and self._process.stdout

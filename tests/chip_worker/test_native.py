@@ -41,11 +41,11 @@ def answers(monkeypatch):
 
 
 def both_ways(function, *, is_ieee):
-    """The bytes of its results: with machine code, and with NumPy alone."""
+    """The bytes and strides of its results: with machine code, and with NumPy alone."""
     found = []
     for native.is_on[0] in (True, False):
         with arithmetic.computing(is_ieee=is_ieee):
-            found.append([np.asarray(x).tobytes() for x in function()])
+            found.append([(x.tobytes(), x.strides) for x in map(np.asarray, function())])
     return found
 
 
@@ -117,8 +117,8 @@ def test_casts_and_extrema_have_the_same_bits_either_way(answers, is_ieee):
 
     def results():
         narrow = dtypes.narrow(x.T, dtypes.BFLOAT16)
-        extrema = [COMBINERS[name](x, -x[:, ::-1]) for name in ("maximum", "minimum")]
-        rounded = arithmetic.round_to_bfloat16(x[::-2]), dtypes.round_to(x, dtypes.BFLOAT16)
+        extrema = [COMBINERS[name](x.T, -x.T[::-1]) for name in ("maximum", "minimum")]
+        rounded = arithmetic.round_to_bfloat16(x[::-2]), dtypes.round_to(x.T, dtypes.BFLOAT16)
         chosen = elementwise.select(x > 1, x, x[::-1])
         return narrow, dtypes.widen(narrow), *rounded, *extrema, chosen
 

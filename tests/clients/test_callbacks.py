@@ -174,6 +174,7 @@ def test_checkify(pod):
     assert "nan generated" in checked(x.at[0].set(-1), 3)[0].get()
 
 
+@pytest.mark.slow
 def test_equinox_trains_and_raises_its_errors(pod, highest):
     optimizer = optax.sgd(0.1)
 

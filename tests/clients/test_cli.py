@@ -41,6 +41,7 @@ def test_a_mistake_gets_a_message_and_status_2(arguments, complaint):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_runs_as_it_would_under_python(tmp_path):
     write_script(tmp_path, "raise SystemExit('the pod imported from the working folder')", "ray.py")
     (tmp_path / "site").mkdir()

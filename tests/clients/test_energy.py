@@ -65,6 +65,7 @@ def test_chips_that_a_program_leaves_out_still_idle():
     assert "v5e's power is assumed" in str(alone)
 
 
+@pytest.mark.slow
 def test_a_plan_adds_the_hosts_the_building_and_the_grid():
     done = podsim_command(*PLAN, "--slice=v6e-4", "--grid=us-west1", "--pue=1.5", "--json")
     row = json.loads(done.stdout)[0]
@@ -73,6 +74,7 @@ def test_a_plan_adds_the_hosts_the_building_and_the_grid():
     assert (row["tonnes_co2e"], row["power"]) == (pytest.approx(row["mwh"] * 0.079), "assumed")
 
 
+@pytest.mark.slow
 def test_one_table_ranks_tpus_and_gpus_and_says_what_it_assumes():
     slices = ["--slice=v4:1x1x1", "--slice=h100-1", "--slice=b200-1"]
     lines = podsim_command(*PLAN, *slices, "--price=h100=3.99").stdout.splitlines()

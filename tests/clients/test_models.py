@@ -97,6 +97,7 @@ def losses(config, mesh, tokens=TOKENS, **options):
     return found
 
 
+@pytest.mark.slow
 def test_micro_batches_give_the_gradients_of_the_whole(on_cpu):
     config = tiny("llama")
     whole, cut = (losses(config, {}, dtype="f4", micro_batches=count) for count in (1, 2))
@@ -142,6 +143,7 @@ def decoded_and_whole(server):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_decoding_with_the_cache_gives_the_logits_of_a_whole_pass(on_cpu, family):
     assert_close(*decoded_and_whole(models.Server(tiny(family), {}, dtype=jnp.float32)), 1e-4)
 

@@ -15,6 +15,7 @@ from helpers import podsim_command, write_script
 MODEL = "--model", "llama3-8b", "--seq-len", 8192
 
 
+@pytest.mark.slow
 def test_a_well_made_model_has_no_findings_and_stores_no_scores(tmp_path):
     arguments = "--slice", "v5p-128", "--batch", 256, "--report", tmp_path / "r.json"
     assert podsim_command("estimate", *MODEL, *arguments).returncode == 0
@@ -101,6 +102,7 @@ def test_the_largest_batch_that_fits_is_named():
         podsim.plan(step, 0.0, batch, slices=["v5e-4"])
 
 
+@pytest.mark.slow
 def test_the_page_is_whole_and_keeps_names_as_text(tmp_path):
     folder = tmp_path / "<img src=x>"
     folder.mkdir()
@@ -137,6 +139,7 @@ SMALL = {
 }
 
 
+@pytest.mark.slow
 def test_a_window_saves_work_in_training_and_cache_in_decoding(tmp_path):
     def full_and_windowed(field, *options):
         options = "--slice", "v5p-8", "--batch", 4, "--seq-len", 32768, *options

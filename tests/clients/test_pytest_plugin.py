@@ -54,6 +54,19 @@ def test_all_tests_share_one_pod_that_ends_with_them(tmp_path, options):
         connect(address)
 
 
+@pytest.mark.slow
+def test_a_process_can_run_two_sessions_and_then_use_the_cpu(tmp_path):
+    write_script(
+        tmp_path, "import jax\ndef test_one():\n    assert jax.device_count() == 2", "test_a.py"
+    )
+    code = """
+        import jax, pytest
+        assert [pytest.main(["--podsim-slice", "v5e:2x1"]) for _ in range(2)] == [0, 0]
+        assert jax.default_backend() == "cpu"
+    """
+    subprocess.run([sys.executable, write_script(tmp_path, code)], cwd=tmp_path, check=True)
+
+
 def test_a_wrong_slice_is_a_usage_error(tmp_path):
     result = run(tmp_path, "--podsim-slice", "v5e-7")
     assert result.returncode == pytest.ExitCode.USAGE_ERROR

@@ -121,6 +121,7 @@ def test_down_spares_what_is_not_its_to_end(pretend_pod):
     assert "pods running. Give one address" in command("status", status=2)[1]
 
 
+@pytest.mark.slow
 def test_scripts_take_their_turn(service, tmp_path):
     script = write_script(
         tmp_path,

@@ -107,6 +107,7 @@ def test_the_lists_of_any_program_add_up_however_often_its_parts_run(seed):
     assert memory.vmem_bytes <= memory.vmem_peak_bytes <= chip.vmem_bytes + chip.cmem_mib * MIB
 
 
+@pytest.mark.slow
 def test_the_lists_of_the_built_in_model_add_up():
     config = models.load_config("llama3-8b")
     trainer = models.Trainer(config, {"fsdp": 8, "tensor": 2}, remat="minimal", abstract=True)

@@ -130,6 +130,7 @@ def test_no_pod_is_made_of_them():
         parse_slice("h100-8", 2)
 
 
+@pytest.mark.slow
 def test_a_script_is_estimated_on_them_but_not_run(tmp_path):
     script = """
         import jax, numpy as np

@@ -113,6 +113,7 @@ def test_hosts_that_launch_different_programs_are_named(tmp_path):
     ) in result.stderr
 
 
+@pytest.mark.slow
 def test_one_program_may_be_launched_from_different_lines_but_not_with_other_constants(tmp_path):
     body = """
         if me:
@@ -138,6 +139,7 @@ LOSSES = {
 @pytest.mark.parametrize(
     "ending", ["sys.exit()", *(pytest.param(x, marks=pytest.mark.slow) for x in list(LOSSES)[1:])]
 )
+@pytest.mark.slow
 def test_a_host_that_leaves_is_named_within_ten_seconds(tmp_path, ending):
     body = f"""
         x.sum().block_until_ready()
@@ -201,6 +203,7 @@ def test_hosts_that_wait_in_a_circle_are_named(tmp_path):
     assert f"in a circle: hosts 0, 1 and 2 {launched}" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_slow_reader_gets_all_output_and_one_that_leaves_ends_the_hosts(tmp_path):
     def start(body):
         command = *PODSIM, "estimate", "--slice", "v5e-8", "--processes", "2"
@@ -256,6 +259,7 @@ def test_a_late_host_is_named_and_waited_for_until_the_deadline(tmp_path, deadli
     assert result.stdout.count("24.0") == (0 if deadline == 2 else 2)
 
 
+@pytest.mark.slow
 def test_an_estimate_stops_every_host_after_its_steps(tmp_path):
     body = """
         step = jax.jit(lambda x, w: x @ w)

@@ -110,6 +110,7 @@ def test_each_link_carries_what_the_report_says(pod, model):
     assert sum(traffic.values()) > 0
 
 
+@pytest.mark.slow
 def test_chips_with_two_devices_stay_with_the_cpu_for_ten_steps(small_pod, highest):
     assert_trains_as_on_the_cpu(models.transformer, "2D", steps=10)
 

@@ -56,6 +56,7 @@ def test_max_steps_stops_an_endless_script(tmp_path, steps):
     assert (result.stdout, report["programs"][0]["executions"]) == ("0.0\n" * steps, steps)
 
 
+@pytest.mark.slow
 def test_max_steps_follows_state_through_copies_and_other_programs(tmp_path):
     script = """
         import jax, jax.numpy as jnp
@@ -70,6 +71,7 @@ def test_max_steps_follows_state_through_copies_and_other_programs(tmp_path):
     assert report_of(tmp_path, "estimate", *arguments)[0].stdout.split() == ["0", "1", "2"]
 
 
+@pytest.mark.slow
 def test_an_array_made_whole_and_sharded_later_does_not_fit(tmp_path):
     script = """
         import sys, jax, jax.numpy as jnp
@@ -140,6 +142,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 def test_an_estimate_knows_small_values_and_says_where_it_lacks_one(tmp_path):
     script = write_script(tmp_path, SMALL_AND_LARGE)
     result, report = report_of(tmp_path, "estimate", "--slice", "v5e-16", script)

@@ -36,6 +36,7 @@ def test_batches_come_in_shuffled_epochs(service):
     assert members(seed=1) == first != members(seed=2)
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_client_and_is_watched_again(service):
     script = f"""
 import os, podsim, training
@@ -59,6 +60,7 @@ os._exit(0)
     assert job.report().programs[0].executions == 30
 
 
+@pytest.mark.slow
 def test_states_of_flax_come_back_as_they_were(service, highest):
     with jax.default_device(jax.devices("cpu")[0]):
         dense, data = linen.Dense(16), normal(16, 8)
@@ -125,6 +127,7 @@ def test_checkpoints_open_without_podsim(service):
         assert_close(orbax.load(files[-1]), expected, 0)
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_resumes_on_another_slice_and_strategy(service, small_service, highest):
     task = training.mlp()
     first = task.submit(service, steps=10**6, strategy="fsdp")

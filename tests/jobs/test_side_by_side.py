@@ -56,6 +56,7 @@ def test_jobs_run_at_once_and_a_large_one_keeps_its_turn(service):
     assert small.report().slice.chips == 1
 
 
+@pytest.mark.slow
 def test_a_script_sees_only_its_part(service, tmp_path):
     training.mlp().submit(service, steps=1).result()  # Its peak is not the script's.
     other = endless(service, "v5e-4")

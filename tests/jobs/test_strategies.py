@@ -73,6 +73,7 @@ LARGE = {
 
 @pytest.mark.parametrize("batch_size", [8, 4096])
 @pytest.mark.parametrize("model", LARGE)
+@pytest.mark.slow
 def test_fsdp_holds_an_eighth_and_sends_the_textbook_bytes(model, batch_size):
     task = LARGE[model]()
     program = compiled(task, batch_size, fsdp=8)
@@ -83,6 +84,7 @@ def test_fsdp_holds_an_eighth_and_sends_the_textbook_bytes(model, batch_size):
     assert 0.6 < sent / (3 * 7 / 8 * task.parameter_bytes) < 1.05
 
 
+@pytest.mark.slow
 def test_fsdp_fits_where_the_weights_alone_would_not(small_chip):
     task = training.transformer(4, 1024)
     assert compiled(task, 8, small_chip, fsdp=8).memory.peak_bytes < 2**27 < task.parameter_bytes

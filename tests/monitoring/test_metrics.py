@@ -29,6 +29,7 @@ def is_idle(pod):
     )
 
 
+@pytest.mark.slow
 def test_a_jobs_metrics_are_those_of_its_report(service):
     eventually(lambda: is_idle(service))
     before, sent = Scrape(service), link_bytes(service)

@@ -37,6 +37,7 @@ def leaves(node):
         yield from leaves(child)
 
 
+@pytest.mark.slow
 def test_xprof_shows_a_jobs_trace_and_op_profile(service, tmp_path):
     job = training.transformer(scanned=True).submit(service, strategy={"fsdp": 4, "tensor": 2})
     early = job.trace(tmp_path)  # It waits for the first step.

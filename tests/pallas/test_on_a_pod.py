@@ -84,6 +84,7 @@ def test_devices_that_all_wait_for_a_signal_are_told_where(pod):
     assert float(jnp.ones(3).sum()) == 3
 
 
+@pytest.mark.slow
 def test_a_run_is_timed_by_its_data_and_an_estimate_says_what_it_assumed(pod):
     case = library_kernels.paged()
     *others, lengths, tables = case.arguments
@@ -151,6 +152,7 @@ def test_an_estimate_tells_jax_which_chip_it_lowers_for(slice, kind, generation)
     assert seen == [("tpu", kind, generation)] * 2
 
 
+@pytest.mark.slow
 def test_a_script_keeps_the_mask_that_it_closes_over(tmp_path):
     script = """
         import jax, jax.numpy as jnp

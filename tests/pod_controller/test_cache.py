@@ -71,3 +71,10 @@ def test_the_least_recent_go_when_it_is_full(folder, monkeypatch):
     assert is_compiled_afresh(folder, third)
     assert not is_compiled_afresh(folder, first)
     assert is_compiled_afresh(folder, second)
+
+
+def test_it_knows_when_podsim_has_changed_under_it(folder, monkeypatch):
+    running = cache.Cache(folder)
+    assert not running.is_outdated()
+    monkeypatch.setattr(cache, "_release", lambda: b"the next")
+    assert running.is_outdated()
