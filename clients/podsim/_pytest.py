@@ -34,6 +34,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         pod = _start(options.podsim_slice, options.podsim_num_slices, options.podsim_chip)
         early_config.stash[_POD] = pod
         early_config.add_cleanup(lambda: _end(pod))
+        if "podsim._jax.attachment" in sys.modules:  # JAX looks for its plugins only once.
+            pod.attach()
         _choose(pod)
 
 

@@ -1,7 +1,7 @@
 """The energy that work takes of one device, beyond what its chip draws when it is idle."""
 
 from chip_worker.hardware import Chip
-from pod_controller.compiler.cost import mxu, vector
+from pod_controller.compiler.cost import instructions, mxu
 from pod_controller.compiler.cost.work import Work
 
 _PICO = 1e-12
@@ -9,7 +9,7 @@ _PICO = 1e-12
 
 def of_work(work: Work, chip: Chip) -> float:
     """A unit draws the same whatever the type, so a narrower one takes less for each product."""
-    lanes = vector.lanes(chip) * chip.cores_per_device
+    lanes = instructions.lanes(chip) * chip.cores_per_device
     picojoules = (
         work.mxu_seconds * mxu.peak_flops(chip) * chip.flop_picojoules
         + work.vector_seconds * lanes * chip.clock_ghz * 1e9 * chip.vector_picojoules

@@ -9,7 +9,7 @@ import math
 from chip_worker.hardware import Gpu
 from chip_worker.ir import dtypes, layouts
 from chip_worker.ir.program import Op
-from pod_controller.compiler.cost import vector
+from pod_controller.compiler.cost import instructions
 
 _STEP = 32  # Of the depth, that a block takes at once.
 _NARROWEST = 16  # Of the tiles that cuBLAS has for a short side.
@@ -21,7 +21,7 @@ def speed(op: Op, gpu: Gpu) -> float:
     dtype = max((value.dtype for value in op.operands[:2]), key=dtypes.bits)
     is_complex, is_integer = dtypes.kind(dtype) == "c", dtypes.kind(dtype) in "biu"
     bits = dtypes.bits(dtype) // (1 + is_complex)
-    on_cuda_cores = vector.lanes(gpu) / (
+    on_cuda_cores = instructions.lanes(gpu) / (
         gpu.mxus_per_core * gpu.mxu_side**2 * gpu.mxu_products_per_cell
     )
     if bits <= 4 and not is_integer:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from chip_worker.hardware import Chip
-from chip_worker.ir import dtypes
+from chip_worker.ir import dtypes, layouts
 from chip_worker.ir.program import Op
 
 
@@ -121,3 +121,8 @@ def slots(counts: Iterable[Count], chip: Chip) -> float:
         plain += each.plain + each.sines * chip.sine_slots
         special += each.special
     return max(plain, special * chip.special_function_slots)
+
+
+def lanes(chip: Chip) -> float:
+    """The elements that a core's vector units work on in each cycle."""
+    return layouts.LANES * layouts.SUBLANES * chip.vector_alus

@@ -18,7 +18,7 @@ from chip_worker.ir.traits import Kind
 from chip_worker.ops import kind
 from chip_worker.ops.embeddings import GRADIENTS, ID, TABLE
 from chip_worker.ops.partitions import IDS
-from pod_controller.compiler.cost import network, vector, work
+from pod_controller.compiler.cost import instructions, network, vector, work
 from pod_controller.compiler.cost.target import Target
 from pod_controller.compiler.cost.work import Remote, Work
 
@@ -37,7 +37,7 @@ def _indexed(op: Op) -> tuple[int, int]:
 
 def _lane_seconds(ops: Iterable[Op], chip: Chip) -> float:
     """Of one SparseCore, from what the TensorCore's vector units would take."""
-    lanes = vector.lanes(chip) * chip.cores_per_device
+    lanes = instructions.lanes(chip) * chip.cores_per_device
     cycles = sum(vector.cycles(op, chip) for op in ops) * lanes / chip.sparse_core_lanes
     return cycles / (chip.clock_ghz * 1e9)
 

@@ -35,11 +35,6 @@ def transposing_cycles(result: Value) -> float:
     return result.padded_bytes / REGISTER_BYTES * layouts.SUBLANES / CROSS_LANE_UNITS
 
 
-def lanes(chip: Chip) -> float:
-    """The elements that a core's vector units work on in each cycle."""
-    return layouts.LANES * layouts.SUBLANES * chip.vector_alus
-
-
 def registers(shape: Shape) -> float:
     return layouts.footprint(np.dtype(np.float32), shape) / REGISTER_BYTES
 
