@@ -64,7 +64,8 @@ def test_the_gpus_meet_their_targets(tmp_path):
     (tmp_path / "steps.csv").write_text("\n".join([heading, *map(",".join, dense.values())]))
     tables = REFERENCE / "gpu_collectives.csv", tmp_path / "steps.csv"
     rows = json.loads(subprocess.check_output([*COMMAND, *tables, "--json"]))
-    for column, count, target in (("seconds", 113, 0.12), ("step_seconds", 12, 0.10)):
+    # Of the 14 without stages, three are of a GPT of 5B, whose sizes the table lacks.
+    for column, count, target in (("seconds", 113, 0.12), ("step_seconds", 11, 0.10)):
         known = [row for row in rows if column in row and row["predicted"]]
         assert len(known) == count
         assert statistics.mean(abs(x["predicted"] / float(x[column]) - 1) for x in known) < target
