@@ -145,7 +145,9 @@ def test_the_jobs_of_release_0_1_0_go_on_even_through_resets_of_their_links(tmp_
     """Each step adds 1 to `n` and 2 to `w`, and folds 1 into `key`."""
     unpack("state-folder-0.1.0.tar.gz", tmp_path)
     (tmp_path / "chip.toml").write_text("hbm_gib = 1")
-    with podsim.launch("v5e:2x1", chip=tmp_path / "chip.toml", state_dir=tmp_path) as pod:
+    # With shared memory, no message of this job would need the streams that are reset.
+    options = {"chip": tmp_path / "chip.toml", "state_dir": tmp_path, "transport": "grpc"}
+    with podsim.launch("v5e:2x1", **options) as pod:
         jobs = {job.name: job for job in pod.jobs()}
         running = jobs["running"]
         for chip in (0, 1, 0, 1):
