@@ -46,7 +46,7 @@ def inflict(kind, pod, dice):
         eventually(lambda: reset_control(pod, chip))
     elif kind == "link reset":
         until_whole(pod)
-        eventually(lambda: reset_link(pod, *link))
+        reset_link(pod, *link)  # After an earlier reset, a stream may not have been needed again.
     else:
         pod.faults.repair()  # Two cuts would partition it.
         pod.faults.cut_link(*link) if kind == "cut" else pod.faults.slow_link(*link, 5)
