@@ -37,6 +37,7 @@ def until_whole(pod):
 
 
 def inflict(kind, pod, dice):
+    """False if there was nothing to break."""
     chip, link = dice.randrange(4), dice.sample(dice.choice(LINKS), 2)
     if kind in ("kill", "freeze"):
         getattr(pod.faults, f"{kind}_chip")(chip)
@@ -46,10 +47,11 @@ def inflict(kind, pod, dice):
         eventually(lambda: reset_control(pod, chip))
     elif kind == "link reset":
         until_whole(pod)
-        reset_link(pod, *link)  # After an earlier reset, a stream may not have been needed again.
+        return reset_link(pod, *link)  # A stream is opened again only when it is next needed.
     else:
         pod.faults.repair()  # Two cuts would partition it.
         pod.faults.cut_link(*link) if kind == "cut" else pod.faults.slow_link(*link, 5)
+    return True
 
 
 def memory(pod):
@@ -64,11 +66,16 @@ def memory(pod):
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-def test_a_thousand_random_faults(tmp_path, tiny_cubes):
-    """One controller has the whole second half, so that its memory has the time to grow."""
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_a_thousand_random_faults(tmp_path, tiny_cubes, transport):
+    """One controller has the whole second half, so that its memory has the time to grow.
+
+    Only under `grpc` are this job's messages in the streams when they are reset.
+    """
 
     def launch():
-        return podsim.launch("v4:2x2x1", chip=tiny_cubes, spare_cubes=1, state_dir=tmp_path)
+        options = {"chip": tiny_cubes, "spare_cubes": 1, "transport": transport}
+        return podsim.launch("v4:2x2x1", state_dir=tmp_path, **options)
 
     def advance(steps):
         reached = job.status().step + steps
@@ -78,17 +85,17 @@ def test_a_thousand_random_faults(tmp_path, tiny_cubes):
     made, sizes = collections.Counter(), {}
     try:
         job = task.submit(pod, **OPTIONS)
-        for number in range(1, FAULTS + 1):
+        while (number := made.total() + 1) <= FAULTS:
             advance(dice.choice([0, 1, 1, 2]))
             weights = WEIGHTS | ({"controller": 0} if number > FAULTS // 2 else {})
             (kind,) = dice.choices(list(weights), list(weights.values()))
-            made[kind] += 1
             if kind == "controller":
                 training.kill_controller(pod)
                 pod = launch()
                 job = pod.job(job.id)
-            else:
-                inflict(kind, pod, dice)
+            elif not inflict(kind, pod, dice):
+                continue
+            made[kind] += 1
             if number % 100 == 0:
                 advance(1)
                 sizes[number] = memory(pod)
@@ -105,5 +112,6 @@ def test_a_thousand_random_faults(tmp_path, tiny_cubes):
         pod.close()
     print(dict(made))
     assert made.keys() == WEIGHTS.keys()
+    assert made["link reset"] > 100
     assert status.restarts > 100
     assert sizes[FAULTS] < 1.05 * sizes[600]
