@@ -12,8 +12,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import podsim
+from chip_worker.hardware import generations
 from compiling import GIB, MIB, array, mesh_of
-from helpers import normal
+from helpers import ROOT, normal
 from pod_controller.compiler.cost.mxu import Product
 from pod_controller.compiler.passes import tile
 
@@ -50,6 +51,27 @@ def test_mistakes_are_explained():
         cost(jnp.sin, array(16, mesh=mesh_of(a=16), spec="a"), slice="v5e-8")
     with pytest.raises(podsim.PodsimError, match=r"my_kernel.*test_estimate\.py"):
         cost(lambda x: jax.ffi.ffi_call("my_kernel", SQUARE)(x), SQUARE)
+
+
+def test_no_code_names_a_generation_except_as_an_example_in_a_message():
+    name = re.compile(rf"""["']({"|".join(generations())})([-:][\dx]+)?["']""")
+    for folder in "chip_worker", "pod_controller", "clients":
+        for file in (ROOT / folder).rglob("*.py"):
+            assert not name.search(re.sub(r"as in .*", "", file.read_text())), file
+
+
+def test_a_mesh_that_no_argument_is_on_is_explained():
+    mesh, rows = mesh_of(a=4), jax.P("a")
+    mapped = jax.shard_map(lambda x: lax.psum(x, "a"), mesh=mesh, in_specs=rows, out_specs=jax.P())
+
+    def constrained(x):
+        return 2 * lax.with_sharding_constraint(x, jax.NamedSharding(mesh, rows))
+
+    for function in mapped, constrained:
+        with pytest.raises(ValueError, match=r"mesh \{'a': 4\}, but no argument is on it"):
+            cost(function, SQUARE, slice="v5e-4")
+    whole = array(4096, 4096, mesh=mesh, spec=jax.P())
+    assert cost(mapped, whole, slice="v5e-4").collectives[0].group_size == 4
 
 
 @pytest.mark.parametrize(

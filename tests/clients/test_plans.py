@@ -205,3 +205,13 @@ def test_serving_finds_the_largest_batch_within_the_limits_and_estimate_agrees(t
     assert (page.read_text().count("<circle") > 3, "<img" in page.read_text()) == (True, False)
     result = podsim_command("plan", *options, "--max-ttft", 1e-6)
     assert (result.returncode, "least time to the first token" in result.stderr) == (3, True)
+
+
+def test_a_log_gets_a_line_before_each_trial_of_a_long_search(monkeypatch):
+    def stop(*_):
+        raise podsim.PodsimError("stopped")
+
+    monkeypatch.setattr("podsim._plan.serving.Serving.plans", stop)
+    options = "--serve", "--model", "gpt2", "--prompt-len", 128, "--output-len", 128
+    errors = podsim_command("plan", *options).stderr
+    assert re.search(r"can take minutes.*compiling for \S+, 1 of \d+.*stopped", errors, re.DOTALL)

@@ -31,6 +31,17 @@ def test_a_count_fills_as_few_domains_as_it_can(name, topology):
     assert Slice.from_json(cluster.to_json()) == cluster
 
 
+@pytest.mark.parametrize("name", ["gb200-76", "gb200-8", "gb200-144", "h100-16", "v5e-8"])
+def test_the_summary_tells_of_domains_that_are_not_full(name):
+    summary = str(podsim.estimate(jnp.sin, array(8), slice=name))
+    assert ("NVLink domains of" in summary) == (name == "gb200-76")
+
+
+def test_plan_tells_of_domains_that_are_not_full():
+    options = "--model", "gpt2", "--batch", 1, "--seq-len", 128, "--slice", "gb200-76"
+    assert "gb200-76 is 19 NVLink domains of 4" in podsim_command("plan", *options).stderr
+
+
 @pytest.mark.parametrize(
     "name", ["h100", "h100-0", "h100-12", "h100:2x4", "h100-8+wrap", "h100-80gb-8", "h100-800000"]
 )

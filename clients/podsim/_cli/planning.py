@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,7 +20,7 @@ from podsim._cli.plan_table import Row
 from podsim._connection.controller import say
 from podsim._errors import PodsimError
 from podsim._plan import failures, footprint
-from podsim._render import frontier
+from podsim._render import frontier, words
 
 if TYPE_CHECKING:
     from podsim._plan.plans import Plan
@@ -120,7 +120,11 @@ def plan(
     slices = list(dict.fromkeys(parse_slice(name, num_slices, chip) for name in slice_names or ()))
     longest = length or (prompt_len or 0) + (output_len or 0)
     on_gpus = gpus or any(each.is_of_gpus for each in slices)
-    for note in models.caveats(config, longest, on_gpus=on_gpus):
+    notes = models.caveats(config, longest, on_gpus=on_gpus)
+    notes += [x for each in slices for x in words.on_domains(each.chip.generation, each.topology)]
+    if serve and not slices:
+        notes.append("Trying every generation can take minutes. --slice tries only what you name.")
+    for note in notes:
         say(f"note: {note}")
     breadth = 2 if serve else 3  # A server's layers are unrolled, and so take longer to compile.
     families = functools.partial(search.doublings, num_slices=num_slices, chip_file=chip)
@@ -173,8 +177,15 @@ def plan(
         print(f"The first row in MaxText:\n  {rows[0]['maxtext']}")
 
 
-def _progress(trials: list[Any]) -> Iterable[Any]:
-    return track(trials, "podsim: compiling", console=Console(stderr=True))
+def _progress(trials: list[Any]) -> Iterator[Any]:
+    """A log gets a line for each, since a bar would show there only once it is full."""
+    console = Console(stderr=True)
+    if console.is_interactive:
+        yield from track(trials, "podsim: compiling", console=console)
+        return
+    for number, (slice_, mesh) in enumerate(trials, 1):
+        say(f"compiling for {slice_.name}, {number} of {len(trials)}")
+        yield slice_, mesh
 
 
 def _count(text: str) -> float:

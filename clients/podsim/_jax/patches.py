@@ -185,10 +185,14 @@ def remove() -> None:
         setattr(owner, name, original)
 
 
-@contextlib.contextmanager
-def disconnecting() -> Iterator[None]:
+def silence_proxy() -> None:
     """The proxy client logs an error for each thing it holds when a pod ends, even by design."""
     utils.absl_set_min_log_level(_FATAL)
+
+
+@contextlib.contextmanager
+def disconnecting() -> Iterator[None]:
+    silence_proxy()
     try:
         yield
     finally:

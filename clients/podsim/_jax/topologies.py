@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from chip_worker.hardware import Slice, parse_slice
+from chip_worker.hardware import Slice, parse_slice, tpus
 from pod_proto.report import OVERFLOWS
 from pod_proto.settings import Settings
 from podsim import _environment
@@ -41,7 +41,7 @@ def describe(
     chips_per_host_bounds: Sequence[int] | None = None,
 ) -> Topology:
     """The last two change nothing: a generation has one kind of device, and hosts cost nothing."""
-    slice_ = parse_slice(topology_name.replace("=", ":"), num_slices)
+    slice_ = parse_slice(_slice_name(topology_name), num_slices)
     if wrap is not None:
         rings = tuple(bool(each) for each, _ in zip(wrap, slice_.topology, strict=False))
         slice_ = dataclasses.replace(slice_, wraparound=rings)
@@ -49,6 +49,13 @@ def describe(
     if os.environ.get(_environment.ESTIMATING_VARIABLE) and _is_attached(slice_):
         return Topology(devices)  # So the program is in the script's report, and in its status.
     return Topology(_devices_of(slice_))
+
+
+def _slice_name(topology_name: str) -> str:
+    """libtpu also knows a generation by its devices' kind, as MaxText's v5:2x4x4 is of a TPU v5."""
+    kind, colon, shape = topology_name.replace("=", ":").partition(":")
+    by_kind = {chip.device_kind: name for name, chip in tpus().items()}
+    return by_kind.get(f"TPU {kind}", kind) + colon + shape
 
 
 def _is_attached(slice_: Slice) -> bool:
@@ -84,5 +91,5 @@ def _end(controller: Controller, client: Client) -> None:
     if (report := client.report()).programs:
         for line in str(report).splitlines():
             say(line)
-    with patches.disconnecting():
-        controller.stop()
+    patches.silence_proxy()  # For good: the script's executables are freed only after this.
+    controller.stop()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from chip_worker.hardware import format_bytes, format_energy, format_time
 from pod_proto.report import OVERFLOWS, Collective, Program, Report, Sharding, SliceDescription
 from podsim._render import top_lines
-from podsim._render.words import counted, name_of
+from podsim._render.words import counted, name_of, on_domains
 
 _SHOWN = 5
 _SHOWN_LINES = 3
@@ -21,6 +21,9 @@ def summarize(report: Report) -> str:
     name = name_of(report.slice)
     total = sum(map(_total_seconds, report.programs))
     lines = [f"On a real {name}, this would take {format_time(total)} of modelled device time."]
+    if report.programs and not any(program.executions for program in report.programs):
+        lines = [f"On a real {name}, this would only compile. The times are of one execution."]
+    lines += on_domains(report.slice.generation, report.slice.topology)
     # One that was only compiled is as notable as if it had run once.
     weights = [program.seconds * max(program.executions, 1) for program in report.programs]
     least = _LEAST_SHARE * sum(weights)

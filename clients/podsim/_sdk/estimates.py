@@ -13,7 +13,7 @@ from jax import api_util
 from jax.extend import backend, mlir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
-from chip_worker.hardware import Slice, parse_slice
+from chip_worker.hardware import Slice, named_slices, parse_slice, tpus
 from pod_proto import marks
 from pod_proto.compiler_pb2 import CompileRequest, MeshAxis
 from pod_proto.program_pb2 import ArrayType, Tensor
@@ -45,7 +45,8 @@ def estimate(
         slice, num_slices, chip: As for `launch`.
 
     Raises:
-        ValueError: The slice describes no hardware, or has too few devices for the mesh.
+        ValueError: The slice describes no hardware, or has too few devices for the mesh. Or
+            the function uses a mesh that none of its arguments is on.
         PodsimError: The program cannot be compiled, for instance for an unsupported op.
     """
     slice_ = parse_slice(slice, num_slices, chip)
@@ -74,35 +75,55 @@ def request_on_mesh(
     function: Callable[..., Any], arguments: Sequence[Any], slice_: Slice
 ) -> CompileRequest:
     with target.lowering_for(slice_.chip):
-        module, mesh = lower(function, arguments)
+        lowered = _lowered(function, arguments)
+    mesh = _mesh_of(lowered)
+    # JAX counts devices by the shardings of arguments and results, and by no mesh inside.
+    inner = next((x for x in _meshes_in(lowered) if math.prod(x.values()) > 1), None)
+    if inner and math.prod(mesh.values()) == 1:
+        raise ValueError(
+            f"The function uses the mesh {inner}, but no argument is on it, so JAX lowers it for "
+            "one device. Give an argument a sharding, as in "
+            "jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))."
+        )
     if (size := math.prod(mesh.values())) > slice_.devices:
         raise ValueError(
             f"The mesh {dict(mesh)} has {size} devices, and {slice_.name} has {slice_.devices}. "
             "Use a smaller mesh, a larger slice, or num_slices."
         )
-    request = request_for(module, slice_, [])
+    request = request_for(_serialized(lowered), slice_, [])
     request.mesh.extend(MeshAxis(name=name, size=size) for name, size in mesh.items())
     return request
 
 
 def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, dict[str, int]]:
     """The program for a TPU, and the sizes of its mesh's axes."""
+    lowered = _lowered(function, arguments)
+    mesh = _mesh_of(lowered)
+    return _serialized(lowered), mesh
+
+
+def _lowered(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     jitted: Any = function if hasattr(function, "trace") else jax.jit(function)
     # A kernel's tables have to be in the program, or what it does with them could not be known.
     with patches.lowering_callbacks(), patches.embedding_constants(marks.MOST_KNOWN_BYTES):
-        lowered = jitted.trace(*arguments).lower(lowering_platforms=("tpu",))
-    module = lowered.compiler_ir()
-    partitions = module.operation.attributes["mhlo.num_partitions"].value
-    mesh = {"devices": partitions}
-    for op in module.body.operations:
-        if op.operation.name != "sdy.mesh":
-            continue
-        described: Any = sdy.MeshAttr(op.attributes["mesh"])
-        sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, described.axes)}
-        if sizes and math.prod(sizes.values()) == partitions:
-            mesh = sizes
-            break
-    return serialize(module, patches.compiler_options(lowered)), mesh
+        return jitted.trace(*arguments).lower(lowering_platforms=("tpu",))
+
+
+def _mesh_of(lowered: Any) -> dict[str, int]:
+    partitions = lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value
+    whole = (x for x in _meshes_in(lowered) if x and math.prod(x.values()) == partitions)
+    return next(whole, {"devices": partitions})
+
+
+def _meshes_in(lowered: Any) -> Iterator[dict[str, int]]:
+    for op in lowered.compiler_ir().body.operations:
+        if op.operation.name == "sdy.mesh":
+            described: Any = sdy.MeshAttr(op.attributes["mesh"])
+            yield {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, described.axes)}
+
+
+def _serialized(lowered: Any) -> bytes:
+    return serialize(lowered.compiler_ir(), patches.compiler_options(lowered))
 
 
 def serialize(module: Any, compiler_options: Iterable[tuple[str, Any]]) -> bytes:
@@ -129,7 +150,9 @@ def client() -> Client:
     global _service
     with _starting:
         if not _service or _service[0].process.poll() is not None:
-            controller = Controller(Settings(parse_slice("v5e-1").to_json(), estimating=True))
+            # Any slice will do, since each request has its own.
+            slice_ = named_slices(next(iter(tpus().values())))[0]
+            controller = Controller(Settings(slice_.to_json(), estimating=True))
             atexit.register(controller.stop)
             _service = controller, Client(controller.address, controller.token)
         return _service[1]
