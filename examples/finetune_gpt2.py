@@ -48,7 +48,10 @@ def load(model):
         for name, array in safetensors.numpy.load_file(folder / "model.safetensors").items()
         if not name.endswith((".attn.bias", ".masked_bias", "lm_head.weight"))  # Masks, and a copy.
     }
-    return config, weights, Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled one encodes.
+        tokenizer = tokenizer.compile()
+    return config, weights, tokenizer
 
 
 def make_mesh():

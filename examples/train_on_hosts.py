@@ -43,6 +43,8 @@ def main():
     parser.add_argument("checkpoint", type=Path, help="a folder to make, that every host can see")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
+    if options.checkpoint.exists():
+        parser.error(f"{options.checkpoint} exists: delete it, or name a new folder")
 
     jax.distributed.initialize()
     print(f"process {jax.process_index()} has devices {[x.id for x in jax.local_devices()]}")
