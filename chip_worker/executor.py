@@ -16,7 +16,7 @@ from chip_worker.mosaic.signature import describe
 from chip_worker.network.exchange import Exchange
 from chip_worker.network.links import Router
 from chip_worker.network.mailbox import aborted
-from chip_worker.ops import inlining
+from chip_worker.ops import flipping, inlining
 from chip_worker.ops.collectives import Collective, Participant
 from chip_worker.ops.control import Routine, Run
 from chip_worker.ops.elementwise import Function
@@ -66,6 +66,7 @@ class Executable:
             raise aborted()
 
     def prepare_block(self, block: Block) -> Routine:
+        block = flipping.flip_scattered_dots(block)
         values = [*block.parameters, *(value for op in block.ops for value in op.results)]
         slot = {value: number for number, value in enumerate(values)}
         constants: list[Any] = [None] * len(values)

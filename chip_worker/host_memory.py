@@ -35,6 +35,7 @@ class Keeper:
         self._was_used = threading.Event()
         self._glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         if self._glibc:
+            self._most += _private_bytes()  # Mostly its parent's pages, which cost nothing.
             for parameter, value in _KEEPING.items():
                 self._glibc.mallopt(parameter, value)
         threading.Thread(target=self._watch, daemon=True).start()

@@ -67,6 +67,7 @@ BY_MLIR_NAME = {entry.mlir_name: entry for entry in ELEMENT_TYPES}
 BY_XLA_NUMBER = {entry.xla_number: entry for entry in ELEMENT_TYPES}
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BYTE = np.dtype(np.uint8)
 _FLOAT32: DType = np.dtype(np.float32)
 
 # ml_dtypes casts one element at a time.
@@ -127,7 +128,7 @@ def round_to(array: Any, dtype: DType) -> Array:
 
 def as_bytes(array: Array) -> memoryview:
     """The elements in row-major order, copied only if they are not in that order already."""
-    return array.ravel().view(np.uint8).data
+    return array.ravel().view(BYTE).data
 
 
 def from_bytes(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -1,7 +1,8 @@
 """Writes a loop in LLVM's IR, one element at a time. LLVM makes vectors of it.
 
-The function takes NumPy's own array objects: a table, the inputs and the outputs. The table has
-a 1, and then each loop's count and every array's stride. It returns whether it met a NaN.
+The function takes one tuple of NumPy's own array objects, since ctypes is slow at each argument: a
+table, the inputs and the outputs. The table has a 1, and then each loop's count and every array's
+stride. It returns whether it met a NaN.
 """
 
 import functools
@@ -14,6 +15,7 @@ from chip_worker.native.recipes import Variant
 
 # Where an array object has the address of its elements. `PyArray_DATA` compiles to the same.
 DATA_OFFSET = object.__basicsize__
+ITEMS_OFFSET = tuple.__basicsize__  # Likewise for `PyTuple_GET_ITEM`.
 
 _BIT, _BYTE, _HALF, _WORD, _LONG = map(ir.IntType, (1, 8, 16, 32, 64))
 _FLOAT, _POINTER = ir.FloatType(), ir.PointerType()
@@ -179,8 +181,10 @@ def module(variant: Variant, name: str) -> str:
     _loops(b, variant, 0, nest.args[1:])
     b.ret(b.zext(b.icmp_unsigned(">", b.load(b.largest), _WORD(_INFINITY)), _WORD))
 
-    entry = ir.Function(whole, signature, name)
+    entry = ir.Function(whole, ir.FunctionType(_WORD, [_POINTER]), name)
     b = _Builder(entry.append_basic_block())
-    addresses = [b.load(b.offset(x, _LONG(DATA_OFFSET)), typ=_POINTER) for x in entry.args]
+    places = (ITEMS_OFFSET + at * tuple.__itemsize__ for at in range(len(nest.args)))
+    arrays = [b.load(b.offset(entry.args[0], _LONG(place)), typ=_POINTER) for place in places]
+    addresses = [b.load(b.offset(x, _LONG(DATA_OFFSET)), typ=_POINTER) for x in arrays]
     b.ret(b.call(nest, addresses))
     return str(whole)

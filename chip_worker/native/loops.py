@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from chip_worker.native.recipes import Recipe, Spacing, Variant
 _WORK_OF_A_CALL, _WORK_OF_LOADING, _WORK_OF_COMPILING = 5000, 500_000, 24_000_000
 
 Form = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # A type, a shape and strides.
+_form = operator.attrgetter("dtype", "shape", "strides")
 
 _shared_folder: Path | None = None
 _hot_work: float = _WORK_OF_LOADING + _WORK_OF_COMPILING
@@ -38,11 +40,11 @@ class Loop:
         If it is false, NumPy must do the work: the loop is not compiled, or it met a NaN, whose
         bits depend on the order of operands.
         """
-        if not (binding := self._bind(*[(x.dtype, x.shape, x.strides) for x in arrays])):
+        if not (binding := self._bind(*map(_form, arrays))):
             return False
         code, table, work = binding
         function = code.function or code.warm(work)
-        return function is not None and not function(table, *arrays)
+        return function is not None and not function((table, *arrays))
 
 
 class _Code:
@@ -68,7 +70,7 @@ class _Code:
         name = "loop_" + hashlib.sha256(repr(self._variant).encode()).hexdigest()
         code = _once_for_all(_shared_folder / name, compile_) if _shared_folder else compile_()
         if code:
-            self.function = machine.load(code, name, 1 + len(self._variant.arrays))
+            self.function = machine.load(code, name)
         else:
             self._work = 0.75 * _hot_work  # It looks again soon.
 

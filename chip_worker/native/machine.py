@@ -36,11 +36,11 @@ def compile_module(text: str) -> bytes:
         return bytes(target.emit_object(module))
 
 
-def load(code: bytes, name: str, arrays: int) -> Callable[..., int]:
+def load(code: bytes, name: str) -> Callable[..., int]:
     with _lock:
         engine = _engine()
         if not engine.get_function_address(name):
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
         address = engine.get_function_address(name)
-    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.py_object] * arrays)(address)
+    return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)(address)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chip_worker.ir.dtypes import Array, DType
+from chip_worker.ir.dtypes import BYTE, Array, DType
 from chip_worker.network.mailbox import Payload
 
 # A smaller payload fits in a frame of a pipe.
@@ -66,7 +66,7 @@ class Arena:
         if not 0 <= (start := _address_of(payload) - self._address) < len(self._pages):
             if (block := self._allocate(len(payload))) is None:
                 return None
-            block[:] = np.frombuffer(payload, np.uint8)
+            block[:] = np.frombuffer(payload, BYTE)
             return self.lend(block.data, borrower)
         with self._lock:
             if not self._spare_flags:
@@ -109,7 +109,7 @@ class Arena:
                         self._gaps[at] = start + taken, end
                     else:
                         del self._gaps[at]
-                    block = np.frombuffer(self._pages, np.uint8, size, start)
+                    block = np.frombuffer(self._pages, BYTE, size, start)
                     weakref.finalize(block, self._freed.append, (start, start + taken))
                     return block
         return None
@@ -142,11 +142,13 @@ class Window:
         with path.open("r+b") as file:
             self._flags = mmap.mmap(file.fileno(), _FLAGS)
             self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._watches: dict[int, weakref.ref[Array]] = {}  # By flag. `finalize` is far slower.
 
     def borrow(self, loan: Loan, size: int) -> memoryview:
         """The loan ends when nothing refers to the payload any more."""
-        block = np.frombuffer(self._pages, np.uint8, size, loan.start)
-        weakref.finalize(block, self._flags.__setitem__, loan.flag, 0)
+        block = np.frombuffer(self._pages, BYTE, size, loan.start)
+        flags, flag = self._flags, loan.flag
+        self._watches[flag] = weakref.ref(block, lambda _: flags.__setitem__(flag, 0))
         return block.data
 
 

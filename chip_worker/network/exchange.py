@@ -1,6 +1,6 @@
 """A device's messages in one occurrence of a collective."""
 
-import dataclasses
+from typing import NamedTuple
 
 from chip_worker.ir import dtypes
 from chip_worker.ir.dtypes import Array
@@ -9,8 +9,7 @@ from chip_worker.network.links import Router
 from chip_worker.network.mailbox import Label
 
 
-@dataclasses.dataclass(frozen=True)
-class Exchange:
+class Exchange(NamedTuple):
     router: Router
     device: int
     run: int

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from chip_worker.ir import dtypes
-from chip_worker.ir.dtypes import Array
+from chip_worker.ir.dtypes import BYTE, Array
 from chip_worker.ir.program import Op, Value
-
-_BYTE = np.dtype(np.uint8)
 
 
 def is_packed(op: Op) -> bool:
@@ -33,7 +31,7 @@ def on_the_links(op: Op) -> Op:
 
     def as_rows(value: Value, axis: int | None) -> Value:
         count = 1 if axis is None else op["groups"].shape[1]
-        return Value(_BYTE, (count, Value(value.dtype, (value.size // count,)).packed_bytes))
+        return Value(BYTE, (count, Value(value.dtype, (value.size // count,)).packed_bytes))
 
     operand_axes, result_axes = axes(op)
     by_row = {"axes": (0,) * len(op.operands), "split_dimension": 0, "concat_dimension": 0}
@@ -48,7 +46,7 @@ def on_the_links(op: Op) -> Op:
 def pack(x: Array) -> Array:
     """Along the last axis, whose last byte is filled up with zeros."""
     width = dtypes.bits(x.dtype)
-    bits = np.unpackbits(x.view(_BYTE)[..., None], -1, width, "little")
+    bits = np.unpackbits(x.view(BYTE)[..., None], -1, width, "little")
     return np.packbits(bits.reshape(*x.shape[:-1], x.shape[-1] * width), -1, "little")
 
 

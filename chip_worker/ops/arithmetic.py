@@ -88,8 +88,8 @@ def round_to_bfloat16(x: Array) -> Array:
     They stay widened.
     """
     x = np.asarray(x)
-    out = np.empty_like(x, np.float32)
-    if not (x.dtype == np.float32 and _ROUNDING(x, out)):
+    out = np.empty_like(x, _ONE.dtype)
+    if not (x.dtype == out.dtype and _ROUNDING(x, out)):
         dtypes.assign(out, dtypes.narrow(flush(x), dtypes.BFLOAT16))
     return out
 

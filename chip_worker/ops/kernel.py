@@ -77,7 +77,7 @@ class Kernel:
         for reduction in self._reductions:
             whole[reduction.result] = reduction.start(operands)
         if self._tiles == 1:
-            self._run_tile(operands, whole, (), self._shape)
+            self._run_tile(operands, whole, None, self._shape)
         else:
             sides = zip(self._shape, self._tile, strict=True)
             spans = [
@@ -92,16 +92,20 @@ class Kernel:
         return [whole[number] for number in self._results]
 
     def _run_tile(
-        self, operands: tuple[Array, ...], whole: dict[int, Array], window: Window, tile: Shape
+        self,
+        operands: tuple[Array, ...],
+        whole: dict[int, Array],
+        window: Window | None,
+        tile: Shape,
     ) -> None:
         # Operands and results in the vector unit's own types are used where they lie: copying them
         # through their buffers, as the hardware's DMA does, would change nothing but speed.
-        index: Any = (*window, ...)
-        buffers = self._buffers(tile)
-        registers = buffers.copy()
-        for number in self._inputs:
-            registers[number] = operands[number][index]
-        outputs = {number: whole[number][index] for number, _ in self._outputs}
+        buffers, outputs = self._buffers(tile), whole
+        registers = [*map(np.asarray, operands), *buffers[len(operands) :]]
+        if window:
+            for number in self._inputs:
+                registers[number] = operands[number][window]
+            outputs = {number: whole[number][window] for number, _ in self._outputs}
         for stage in self._stages:
             if not stage.run_natively(registers, outputs, tile):
                 stage.run(registers, outputs, buffers)
@@ -180,11 +184,11 @@ class _Reduction:
         total[...] = dtypes.widen(operands[self._initial])
         return total
 
-    def add(self, total: Array, piece: Array, window: Window) -> None:
-        kept = [slice(None) if axis in self._axes else span for axis, span in enumerate(window)]
-        index: Any = (*kept, ...)
-        part = total[index]
-        self._combine(part, self._combine.reduce(piece, self._axes), out=part)
+    def add(self, total: Array, piece: Array, window: Window | None) -> None:
+        if window:
+            spans = enumerate(window)
+            total = total[tuple(slice(None) if at in self._axes else span for at, span in spans)]
+        self._combine(total, self._combine.reduce(piece, self._axes), out=total)
 
     def finish(self, total: Array) -> Array:
         return dtypes.narrow(total.reshape(self._type.shape), self._type.dtype)

@@ -1,5 +1,6 @@
 """Ops that move elements without computing on them."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,11 +44,11 @@ def _constant(op: Op) -> Function:
 
 
 def _reshape(op: Op) -> Function:
-    return lambda x: x.reshape(op.result.shape)
+    return operator.methodcaller("reshape", op.result.shape)
 
 
 def _transpose(op: Op) -> Function:
-    return lambda x: x.transpose(op["permutation"])
+    return operator.methodcaller("transpose", op["permutation"])
 
 
 def _concatenate(op: Op) -> Function:

@@ -7,6 +7,7 @@ rounding the inputs and calling f32 BLAS does the same, up to the order of the a
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from chip_worker.ir.traits import Kind, Traits, Unit
 from chip_worker.ops import arithmetic, elementwise
 from chip_worker.ops.combiners import COMBINERS
 from chip_worker.ops.reductions import Windows
+
+_Product = Callable[[Array, Array], Array]
 
 # A convolution copies its input once for each element of the window, this much at a time.
 _PATCH_BYTES = 4 << 20
@@ -32,29 +35,51 @@ _FEW_VECTORS = 8
 _PIECE_DEPTH = 256
 
 
-def _terms(x: Array, precision: str) -> list[Array]:
-    """What the MXU is fed for `x`, largest first: one bf16 array, two, or `x` itself."""
-    if x.dtype == np.complex64 and precision != "HIGHEST":
-        parts = zip(_terms(x.real, precision), _terms(x.imag, precision), strict=True)
-        return [real + np.complex64(1j) * imaginary for real, imaginary in parts]
-    wide = dtypes.widen(x)
-    if precision == "HIGHEST" or x.dtype not in (np.float32, np.float16):
-        return [wide]
-    high = arithmetic.round_to_bfloat16(wide)
+def _splitter(dtype: dtypes.DType, precision: str) -> Callable[[Array], list[Array]]:
+    """It gives what the MXU is fed for an operand, largest first: one bf16 array, two, or it."""
+    if dtype == np.complex64 and precision != "HIGHEST":
+        split = _splitter(np.dtype(np.float32), precision)
+        return lambda x: [
+            real + np.complex64(1j) * imaginary
+            for real, imaginary in zip(split(x.real), split(x.imag), strict=True)
+        ]
+    if precision == "HIGHEST" or dtype not in (np.float32, np.float16):
+        return lambda x: [dtypes.widen(x)]
     if precision == "DEFAULT":
-        return [high]
+        return lambda x: [arithmetic.round_to_bfloat16(dtypes.widen(x))]
+    return _high_and_low
+
+
+def _high_and_low(x: Array) -> list[Array]:
+    wide = dtypes.widen(x)
+    high = arithmetic.round_to_bfloat16(wide)
     return [high, dtypes.round_to(np.where(np.isfinite(high), wide - high, 0), dtypes.BFLOAT16)]
 
 
-def _passes(
-    lhs: Array, rhs: Array, precisions: tuple[str, str], accumulator: dtypes.DType
-) -> list[list[Array]]:
-    """The pairs of arrays whose products add up to the result: one, or three at `HIGH`."""
-    lefts, rights = _terms(lhs, precisions[0]), _terms(rhs, precisions[1])
-    pairs = [[lefts[0], right] for right in rights] + [[left, rights[0]] for left in lefts[1:]]
-    if lefts[0].dtype == rights[0].dtype == accumulator:
-        return pairs
-    return [[elementwise.convert(x, accumulator) for x in pair] for pair in pairs]
+def _in_passes(op: Op, precisions: tuple[str, str], multiply: _Product) -> _Product:
+    """`op` as a sum of products of its operands' terms: one, or three at `HIGH`."""
+    types = [value.dtype for value in op.operands]
+    split_left, split_right = map(_splitter, types, precisions)
+    accumulator, result = _accumulator(op), op.result.dtype
+    must_convert = any(dtypes.compute_dtype(dtype) != accumulator for dtype in types)
+    is_integer = dtypes.kind(result) in "iu"
+
+    def in_passes(lhs: Array, rhs: Array) -> Array:
+        lefts, rights = split_left(lhs), split_right(rhs)
+        if must_convert:
+            lefts = [elementwise.convert(x, accumulator) for x in lefts]
+            rights = [elementwise.convert(x, accumulator) for x in rights]
+        total = multiply(lefts[0], rights[0])
+        if len(lefts) + len(rights) > 2:
+            rest = [multiply(lefts[0], x) for x in rights[1:]]
+            rest += [multiply(x, rights[0]) for x in lefts[1:]]
+            # An infinite input times a zero remainder is NaN, and must not spoil the main product.
+            total = np.where(np.isfinite(total), total + sum(rest), total)
+        if is_integer:
+            total = total.astype(np.int64, copy=False)  # So that a narrower result wraps.
+        return dtypes.narrow(total, result)
+
+    return in_passes
 
 
 def _accumulator(op: Op) -> dtypes.DType:
@@ -65,16 +90,6 @@ def _accumulator(op: Op) -> dtypes.DType:
         return np.dtype(np.float64 if is_small else np.int64)
     inexact = [dtypes.compute_dtype(dtype) for dtype in types if dtypes.kind(dtype) in "fc"]
     return np.result_type(*inexact)
-
-
-def _total(products: list[Array], op: Op) -> Array:
-    total = products[0]
-    if len(products) > 1:
-        # An infinite input times a zero remainder is NaN, which must not spoil the main product.
-        total = np.where(np.isfinite(total), total + sum(products[1:]), total)
-    if dtypes.kind(op.result.dtype) in "iu":
-        total = total.astype(np.int64, copy=False)  # So that a narrower result wraps.
-    return dtypes.narrow(total, op.result.dtype)
 
 
 def _precisions(op: Op) -> tuple[str, str]:
@@ -139,19 +154,14 @@ def dot_general(op: Op, *, on_mxu: bool = False) -> elementwise.Function:
     batch = op.result.shape[: len(left_batch)]
     # A product with a vector runs on the vector unit, in full f32 (jax-ml/jax issue 16349).
     precisions = ("HIGHEST", "HIGHEST") if 1 in (rows, columns) and not on_mxu else _precisions(op)
-    accumulator = _accumulator(op)
+    left_shape, right_shape = (*batch, rows, depth), (*batch, depth, columns)
+    shape = op.result.shape
 
-    def multiply(lhs: Array, rhs: Array) -> Array:
-        products = [
-            _matmul(
-                left.transpose(left_order).reshape(*batch, rows, depth),
-                right.transpose(right_order).reshape(*batch, depth, columns),
-            )
-            for left, right in _passes(lhs, rhs, precisions, accumulator)
-        ]
-        return _total(products, op).reshape(op.result.shape)
+    def multiply(lhs: Array, rhs: Array) -> Any:
+        left = lhs.transpose(left_order).reshape(left_shape)
+        return _matmul(left, rhs.transpose(right_order).reshape(right_shape)).reshape(shape)
 
-    return multiply
+    return _in_passes(op, precisions, multiply)
 
 
 def ragged_group(op: Op, length: int) -> Op:
@@ -206,22 +216,19 @@ def _ragged_dot(op: Op) -> elementwise.Function:
 
 
 def _convolution(op: Op) -> elementwise.Function:
-    input_order, kernel_order, output_order = (
-        (op[first], op[second], *op[spatial])
-        for first, second, spatial in [
-            ("input_batch_dimension", "input_feature_dimension", "input_spatial_dimensions"),
-            (
-                "kernel_output_feature_dimension",
-                "kernel_input_feature_dimension",
-                "kernel_spatial_dimensions",
-            ),
-            ("output_batch_dimension", "output_feature_dimension", "output_spatial_dimensions"),
-        ]
+    input_order, output_order = (
+        (op[f"{x}_batch_dimension"], op[f"{x}_feature_dimension"], *op[f"{x}_spatial_dimensions"])
+        for x in ("input", "output")
     )
-    outputs, features, *sizes = (op.operands[1].shape[axis] for axis in kernel_order)
+    kernel_order = (
+        *op["kernel_spatial_dimensions"],
+        op["kernel_input_feature_dimension"],
+        op["kernel_output_feature_dimension"],
+    )
+    *sizes, features, outputs = (op.operands[1].shape[axis] for axis in kernel_order)
     batch, _, *positions = (op.result.shape[axis] for axis in output_order)
     windows = Windows.of(op, tuple(sizes), "lhs_dilation", "rhs_dilation").over_all(features)
-    reversed_axes = [2 + axis for axis, flag in enumerate(op.get("window_reversal", ())) if flag]
+    reversed_axes = tuple(axis for axis, flag in enumerate(op.get("window_reversal", ())) if flag)
     groups = op["feature_group_count"] * op["batch_group_count"]
     depth = features * math.prod(sizes)
 
@@ -234,8 +241,8 @@ def _convolution(op: Op) -> elementwise.Function:
         # With the features last, a patch is copied in long runs.
         x = np.ascontiguousarray(np.moveaxis(x, 2, -1))
         patches = windows.view(x, np.zeros((), x.dtype), (*positions, 1))
-        kernel = np.moveaxis(np.flip(kernel.transpose(kernel_order), tuple(reversed_axes)), 1, -1)
-        weights = kernel.reshape(groups, outputs // groups, depth).swapaxes(1, 2)
+        kernel = np.flip(kernel.transpose(kernel_order), reversed_axes)
+        weights = kernel.reshape(depth, groups, outputs // groups).swapaxes(0, 1)
         step = max(1, _PATCH_BYTES * batch // patches.nbytes)
         products = [  # A patch is by group, batch, position, window and feature.
             _matmul(patches[:, at : at + step].reshape(groups, -1, depth), weights)
@@ -245,13 +252,9 @@ def _convolution(op: Op) -> elementwise.Function:
         merged = joined.swapaxes(0, 1).reshape(batch, *positions, outputs)
         return np.moveaxis(merged, -1, 1).transpose(np.argsort(output_order))
 
-    def convolution(lhs: Array, rhs: Array) -> Array:
-        if op.result.size == 0 or depth == 0:
-            return np.zeros(op.result.shape, op.result.dtype)
-        pairs = _passes(lhs, rhs, _precisions(op), _accumulator(op))
-        return _total([convolve(*pair) for pair in pairs], op)
-
-    return convolution
+    if op.result.size == 0 or depth == 0:
+        return lambda lhs, rhs: np.zeros(op.result.shape, op.result.dtype)
+    return _in_passes(op, _precisions(op), convolve)
 
 
 OPS = {

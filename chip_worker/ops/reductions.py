@@ -172,6 +172,7 @@ def _reduce_window(op: Op) -> Function:
 def _select_and_scatter(op: Op) -> Function:
     keeps_first = regions.vectorize(op.regions[0])
     windows = Windows.of(op, op["window_dimensions"], "base_dilations", "window_dilations")
+    has_padding = any(windows.low + windows.high)
 
     def select_and_scatter(x: Array, source: Array, initial: Array) -> list[Array]:
         x, source, initial = map(dtypes.widen, (x, source, initial))
@@ -184,10 +185,14 @@ def _select_and_scatter(op: Op) -> Function:
         offsets = _each_offset(views, windows.sizes)
         best, chosen = next(offsets)
         for values, positions in offsets:
-            replace = (positions >= 0) & ((chosen < 0) | ~keeps_first(best, values)[0])
-            best, chosen = select(replace, values, best), select(replace, positions, chosen)
-        total, found = np.full(x.size, initial), chosen >= 0
-        indexing.scatter_flat(op, 1, [total], chosen[found], [source[found]])
+            stays = keeps_first(best, values)[0]
+            if has_padding:
+                stays = (positions < 0) | (stays & (chosen >= 0))
+            best, chosen = select(stays, best, values), select(stays, chosen, positions)
+        if has_padding:
+            chosen, source = chosen[chosen >= 0], source[chosen >= 0]
+        total = np.full(x.size, initial)
+        indexing.scatter_flat(op, 1, [total], chosen.ravel(), [source.ravel()])
         return _narrowed(op, [total])
 
     return select_and_scatter

@@ -133,8 +133,11 @@ def test_every_op_that_is_fused_has_a_rule():
     }
 
 
-def test_an_array_object_has_its_address_where_the_code_looks():
+def test_arrays_and_tuples_have_their_addresses_where_the_code_looks():
     x = np.arange(8)[3:]
+    pair = (None, x)
+    second = id(pair) + emitting.ITEMS_OFFSET + tuple.__itemsize__
+    assert ctypes.c_void_p.from_address(second).value == id(x)
     assert ctypes.c_void_p.from_address(id(x) + emitting.DATA_OFFSET).value == x.ctypes.data
 
 
