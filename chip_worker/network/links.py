@@ -35,7 +35,8 @@ _HEADER = struct.Struct("<qiqiiiqqqqq")
 _NO_LOAN = Loan(-1, -1)  # The piece follows the header.
 _ALIGNMENT = 8  # Of frames, so that NumPy can use a payload where it lies.
 _CONNECT_SECONDS = 15
-_RECONNECT_SECONDS = 0.05
+# The pause doubles while a link is turned away. Or a large pod's would starve the chips they await.
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.05, 2.0
 # Then a link asks after its last messages. Only sending shows it that its stream has broken.
 _IDLE_SECONDS = 0.5
 
@@ -139,6 +140,7 @@ class Link:
             (_LINK, f"{self._chip} {self.outbound.link}"),
             (_ARENA, offered.invitation if offered else ""),
         )
+        pause = _LEAST_PAUSE_SECONDS
         try:
             while not self._failure and not self._is_closed.is_set():
                 sender = streams.Sender(self._channel, f"/{SERVICE}/{METHOD}", metadata)
@@ -147,12 +149,14 @@ class Link:
                         self._arena = offered if _ARENA in sender.answer else None
                         self._open_pipes(json.loads(sender.answer.get(_PIPES, "[]")))
                         self._drain(sender)
+                        pause = _LEAST_PAUSE_SECONDS
                     else:
                         sender.wait_for_end()
                 finally:
                     sender.abandon()
-                if not self._is_closed.wait(_RECONNECT_SECONDS):
+                if not self._is_closed.wait(pause):
                     self._failure = sender.refusal
+                pause = min(2 * pause, _MOST_PAUSE_SECONDS)
         except Exception as error:
             self._failure = streams.describe_failure(error)
         self._is_answered.set()

@@ -18,10 +18,12 @@ _DEADLINE_SECONDS = 5
 
 def clear_up(folder: Path) -> None:
     deadline = time.monotonic() + _DEADLINE_SECONDS
-    while (others := _others_in_session()) and time.monotonic() < deadline:
+    while others := _others_in_session():
         for process in others:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
+        if time.monotonic() > deadline:  # Only now, since on a swamped host one search outlasts it.
+            break
         time.sleep(0.02)
     shutil.rmtree(folder, ignore_errors=True)
 
