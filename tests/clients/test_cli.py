@@ -88,6 +88,14 @@ print(sorted(name for name in sys.modules if name.startswith(("podsim", "grpc", 
     assert result.stdout == "cpu True\n['podsim', 'podsim._plugin']\n"
 
 
+def test_a_script_that_joins_by_the_variable_prints_only_its_own_words(pod):
+    environment = os.environ | {"PODSIM_ADDRESS": pod.address}
+    environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
+    script = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    result = subprocess.run(script, env=environment, capture_output=True, text=True, check=True)
+    assert (result.stdout, result.stderr) == ("tpu\n", "")
+
+
 @pytest.mark.slow
 def test_the_demo_learns_and_repeats_exactly(pod, tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 20)

@@ -95,7 +95,10 @@ def run(
         )
         status, _ = _run_and_report(command, settings, outputs)
     else:
-        raise PodsimError("Give --slice for a new pod, as in v5e-8, or --address of a running one.")
+        raise PodsimError(
+            "Give --slice for a new pod, as in v5e-8, or --address of a running one. podsim's "
+            "options go before the script."
+        )
     raise typer.Exit(status)
 
 

@@ -111,7 +111,8 @@ def only_pod(*, to_end: bool = False) -> str:
         return pods[0]
     if pods:
         raise PodsimError(
-            f"You have {len(pods)} pods running. Give one address: {', '.join(pods)}."
+            f"You have {len(pods)} pods running. Give one address (a command takes it as "
+            f"--address): {', '.join(pods)}."
         )
     if with_chips:
         raise PodsimError(

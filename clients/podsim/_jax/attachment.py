@@ -37,6 +37,7 @@ def register_unless_attached(address: str) -> None:
     """For the plugin, which JAX calls just before it first starts its backends."""
     if not _attached:
         _environment.prepare(address)
+        patches.apply_log_level()
         start = _start_plugin if _environment.Host.read().is_one_of_several else _start_proxy
         _register(lambda: start(Client(address, folders.find_token(address))))
 

@@ -185,6 +185,11 @@ def remove() -> None:
         setattr(owner, name, original)
 
 
+def apply_log_level() -> None:
+    """JAX reads the variable only as it is imported."""
+    utils.absl_set_min_log_level(int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1)))
+
+
 def silence_proxy() -> None:
     """The proxy client logs an error for each thing it holds when a pod ends, even by design."""
     utils.absl_set_min_log_level(_FATAL)
@@ -196,7 +201,7 @@ def disconnecting() -> Iterator[None]:
     try:
         yield
     finally:
-        utils.absl_set_min_log_level(int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1)))
+        apply_log_level()
 
 
 def embedding_constants(most_bytes: int = 1 << 60) -> contextlib.AbstractContextManager[Any]:

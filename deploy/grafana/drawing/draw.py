@@ -53,6 +53,8 @@ def photograph(folder, board, picture):
 
 
 def main(recording, moment="faults"):
+    if not (recording / "recording.json").exists():
+        sys.exit(f"{recording} has no recording. Make one with record.py.")
     facts = json.loads((recording / "recording.json").read_text())
     span = {"start": facts["start"], "end": facts["moments"][moment]}
     with tempfile.TemporaryDirectory() as scratch, prometheus_server.running(recording) as server:

@@ -37,7 +37,7 @@ def train(pod, name):
     return job
 
 
-def drill(pod, server):
+def drill(pod):
     """Returns the time of each moment that is worth a picture."""
     train(pod, "first").cancel()
     train(pod, "second")
@@ -45,21 +45,18 @@ def drill(pod, server):
     pod.faults.cut_link(2, 3)
     pod.faults.slow_link(0, 1, 4)
     time.sleep(STAGE_SECONDS)
+    moments["faults"] = time.time()
     pod.faults.kill_chip(1)
     time.sleep(STAGE_SECONDS)
-    moments["recovered"] = now = time.time()
-    lost = server.query("podsim_chip_up == 0", start=now - STAGE_SECONDS, end=now, step=0.5)
-    if not lost:
-        sys.exit("The chip was replaced between two scrapes. Record again.")
-    return moments | {"faults": lost[0]["values"][0][0]}
+    return moments | {"recovered": time.time()}
 
 
 def main(slice_name, folder):
     folder.mkdir(parents=True)
     with podsim.launch(slice_name) as pod:
         instance, start = urllib.parse.urlsplit(pod.metrics_url).netloc, time.time()
-        with prometheus_server.running(folder, instance) as server:
-            moments = drill(pod, server)
+        with prometheus_server.running(folder, instance):
+            moments = drill(pod)
             pod.close()
             time.sleep(5)
             moments["ended"] = time.time()
