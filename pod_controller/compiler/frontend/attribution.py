@@ -21,7 +21,7 @@ from chip_worker.ir.program import Block, Op
 from chip_worker.ir.traits import Kind
 from chip_worker.ops import OPS, is_control_flow, kind
 from pod_controller.compiler.analysis import origins
-from pod_controller.compiler.frontend import splits
+from pod_controller.compiler.frontend import modules
 from pod_controller.compiler.frontend.sources import Frame, Line, Owner, Stack, user_line
 
 # These three sets are of JAX's primitives, with "" for an op of XLA's own.
@@ -50,7 +50,7 @@ _Function = tuple[str, str, int]
 
 def credit_constraints(module: Any) -> None:
     """XLA gives a resharding the location of an op beside it. The constraint is now a copy."""
-    for copy in splits.find_ops(module.operation, ["mhlo.copy"]):
+    for copy in modules.find_ops(module.operation, ["mhlo.copy"]):
         if _primitive(copy) in _ANNOTATIONS:
             for collective in _reshardings_before(copy):
                 collective.location = copy.location

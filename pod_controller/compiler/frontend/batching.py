@@ -11,7 +11,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pod_controller.compiler.frontend import attributes, splits
+from pod_controller.compiler.frontend import attributes, modules
 
 # For each op: the attribute with its dimensions, its class, and the fields that change in it.
 _FORMS: dict[str, tuple[str, Any, tuple[str, str, str, str]]] = {
@@ -42,12 +42,12 @@ _UNCHANGED = ("sdy.sharding_constraint", "stablehlo.optimization_barrier")
 
 def find_batch_dimensions(module: Any, artifact: bytes) -> bytes:
     """`artifact`, which is `module` serialized, with those made explicit. It changes `module`."""
-    if not (b"concatenate" in artifact and (ops := splits.find_ops(module.operation, _FORMS))):
+    if not (b"concatenate" in artifact and (ops := modules.find_ops(module.operation, _FORMS))):
         return artifact
     iotas = _Iotas(module)
     if not any([_batch(op, iotas) for op in ops]):  # noqa: C419 (All of them have to run.)
         return artifact
-    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+    return modules.serialized(module)
 
 
 def _batch(op: Any, iotas: "_Iotas") -> bool:
@@ -85,7 +85,7 @@ class _Iotas:
     def __init__(self, module: Any) -> None:
         self._symbols: Any = ir.SymbolTable(module.operation)
         self._calls = collections.defaultdict(list)
-        for call in splits.find_ops(module.operation, ["func.call"]):
+        for call in modules.find_ops(module.operation, ["func.call"]):
             self._calls[call.attributes["callee"].value].append(call)
 
     def axis(self, value: Any) -> int | None:

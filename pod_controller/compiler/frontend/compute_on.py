@@ -8,7 +8,8 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-_ATTRIBUTES = "mhlo.frontend_attributes"
+from pod_controller.compiler.frontend import modules
+
 _KEY, _VALUE = "_xla_compute_type", "sparseoffload"
 _MARK = "podsim_sparse_cores/"
 
@@ -19,8 +20,7 @@ def mark(module: Any, artifact: bytes) -> bytes:
         return artifact
 
     def visit(op: Any) -> Any:
-        attributes = op.attributes.get(_ATTRIBUTES) or {}
-        if _KEY in attributes and attributes[_KEY].value == _VALUE:
+        if modules.mark_of(op, _KEY) == _VALUE:
             place, name = op.location, ""
             if isinstance(place, ir.NameLoc):
                 name, place = place.name_str, place.child_loc
@@ -28,7 +28,7 @@ def mark(module: Any, artifact: bytes) -> bytes:
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
-    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+    return modules.serialized(module)
 
 
 def is_marked(op: Any) -> bool:

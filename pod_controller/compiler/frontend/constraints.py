@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import sdy
 
 from chip_worker.hardware import format_bytes
 from chip_worker.ir import layouts
-from pod_controller.compiler.frontend import attributes, sources, splits
+from pod_controller.compiler.frontend import attributes, modules, sources
 from pod_proto.compiler_pb2 import Finding, Port
 
 
@@ -18,7 +18,7 @@ def uneven(module: Any, artifact: bytes, ports: Sequence[Port]) -> Iterator[Find
     whole = {tuple(port.whole.shape) for port in ports if port.whole == port.shard}
     if not whole or b"sharding_constraint" not in artifact:
         return
-    for op in splits.find_ops(module.operation, {"sdy.sharding_constraint"}):
+    for op in modules.find_ops(module.operation, {"sdy.sharding_constraint"}):
         value = attributes.read_type(op.results[0].type)
         for size, parts in zip(value.shape, _parts(op, module), strict=True):
             if size % parts and value.shape in whole:

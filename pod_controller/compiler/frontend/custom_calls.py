@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jax.extend.mlir import ir
 
 from chip_worker.errors import Code, PodError, unsupported, used_at
+from pod_controller.compiler.frontend import modules
 from pod_controller.compiler.frontend.sources import user_line
 from pod_proto import marks
 
@@ -35,15 +35,8 @@ def refuse_what_needs_the_client(module: Any, artifact: bytes) -> None:
 
 
 def calls_of(module: Any, target: str) -> list[Any]:
-    calls = []
-
-    def visit(op: Any) -> Any:
-        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == target:
-            calls.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return calls
+    calls = modules.find_ops(module.operation, ["stablehlo.custom_call"])
+    return [call for call in calls if call.attributes["call_target_name"].value == target]
 
 
 def describe(call: Any, symbols: Any, source: str) -> Described:

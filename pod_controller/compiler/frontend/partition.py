@@ -15,7 +15,7 @@ from jaxlib import xla_client
 from jaxlib._hlo import HloModule
 
 from chip_worker.errors import Code, PodError
-from pod_controller.compiler.frontend import splits
+from pod_controller.compiler.frontend import modules
 from pod_controller.compiler.process import MOST_PROGRAMS
 from pod_proto import compiler_pb2
 
@@ -74,7 +74,7 @@ def expand_batch_norms(module: Any, whole: bytes, request: compiler_pb2.CompileR
 
     `whole` is `module` serialized, and far quicker to search.
     """
-    if b"batch_norm" not in whole or not splits.find_ops(module.operation, _BATCH_NORMS):
+    if b"batch_norm" not in whole or not modules.find_ops(module.operation, _BATCH_NORMS):
         return whole
     return bytes(mlir.hlo_to_stablehlo(_run_passes(whole, ("batchnorm_expander",), 1, request)))
 

@@ -10,9 +10,8 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pod_controller.compiler.frontend import splits
+from pod_controller.compiler.frontend import modules
 
-_ATTRIBUTES = "mhlo.frontend_attributes"
 _KEY = "podsim_draw"
 
 
@@ -20,7 +19,7 @@ def make_elementwise(module: Any, artifact: bytes) -> bytes:
     """`artifact`, which is `module` serialized, with those replaced. It changes `module`."""
     if b"rng_bit_generator" not in artifact:
         return artifact
-    for op in splits.find_ops(module.operation, ["stablehlo.rng_bit_generator"]):
+    for op in modules.find_ops(module.operation, ["stablehlo.rng_bit_generator"]):
         state, bits = op.results
         is_default = "DEFAULT" in str(op.attributes["rng_algorithm"])
         if is_default and state.type.shape == [2] and bits.type.rank and not list(state.uses):
@@ -28,14 +27,13 @@ def make_elementwise(module: Any, artifact: bytes) -> bytes:
                 drawn = _draw(op.operands[0], bits.type)
             bits.replace_all_uses_with(drawn)
             op.erase()
-    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+    return modules.serialized(module)
 
 
 def whole_shape(op: Any) -> tuple[int, ...] | None:
     """That of all the bits, if `op` stands for a generator."""
-    if _ATTRIBUTES in op.attributes and _KEY in op.attributes[_ATTRIBUTES]:
-        return tuple(json.loads(op.attributes[_ATTRIBUTES][_KEY].value))
-    return None
+    mark = modules.mark_of(op, _KEY)
+    return tuple(json.loads(mark)) if mark else None
 
 
 def _draw(state: Any, bits: Any) -> Any:
@@ -51,6 +49,5 @@ def _draw(state: Any, bits: Any) -> Any:
     body = mapped.computation.blocks.append(*(array(x.type.element_type, []) for x in operands))
     with ir.InsertionPoint(body):
         stablehlo.return_([stablehlo.convert(array(bits.element_type, []), body.arguments[0])])
-    sides = ir.StringAttr.get(json.dumps(bits.shape))
-    mapped.attributes[_ATTRIBUTES] = ir.DictAttr.get({_KEY: sides})
+    modules.set_mark(mapped, _KEY, json.dumps(bits.shape))
     return mapped.result

@@ -28,6 +28,7 @@ from pod_controller.compiler.frontend import (
     hlo,
     importer,
     meshes,
+    modules,
     offload,
     partition,
     psums,
@@ -78,7 +79,7 @@ def _read(sent: bytes, request: compiler_pb2.CompileRequest) -> tuple[compiler_p
             )
 
             layout = annotate.shard_step(whole, request.step, mesh)
-            artifact = whole.operation.get_asm(binary=True, enable_debug_info=True)
+            artifact = modules.serialized(whole)
         asked, artifact = user_layouts.take(whole, artifact)
         marked = whole.operation.attributes.get(marks.FLAGS)
         given_flags = {**request.flags, **(json.loads(marked.value) if marked else {})}

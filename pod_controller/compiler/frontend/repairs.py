@@ -18,6 +18,7 @@ from pod_controller.compiler.frontend import (
     convolutions,
     gspmd,
     halos,
+    modules,
     splits,
     widening,
 )
@@ -28,14 +29,14 @@ _SDY: Any = sdy  # Its stubs lack most of its classes' members.
 
 def repair(module: Any, artifact: bytes, *, use_shardy: bool) -> bytes:
     """`artifact`, which is `module` serialized, with its ops repaired. It changes `module`."""
-    ops = splits.find_ops(module.operation, {*widening.RULES, *_SLICES, *_RULES})
+    ops = modules.find_ops(module.operation, {*widening.RULES, *_SLICES, *_RULES})
     changes = [widening.RULES[op.name](op) for op in ops if op.name in widening.RULES]
     changes += [_clamp_starts(op) for op in ops if op.name in _SLICES]
     if suspects := list(filter(_is_suspect, ops)):
         changes.append((_apply_rules if use_shardy else gspmd.repair)(module, suspects))
     if not any(changes):
         return artifact
-    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+    return modules.serialized(module)
 
 
 def _apply_rules(module: Any, ops: list[Any]) -> bool:

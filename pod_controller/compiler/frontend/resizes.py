@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from chip_worker.ir.dtypes import Array
-from pod_controller.compiler.frontend import custom_calls
+from pod_controller.compiler.frontend import custom_calls, modules
 
 
 def _nearest(places: Array, size: int, *, aligns_corners: bool, has_centres: bool) -> Array:
@@ -37,7 +37,7 @@ def spell_out(module: Any, artifact: bytes) -> bytes:
                     resized = _resize(call, name, is_gradient=target != name)
                 call.results[0].replace_all_uses_with(resized)
                 call.erase()
-    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+    return modules.serialized(module)
 
 
 def _resize(call: Any, name: str, *, is_gradient: bool) -> Any:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import sdy
 
+from pod_controller.compiler.frontend import modules
+
 _SDY: Any = sdy  # Its stubs lack most of its classes' members.
 _SHARDING = "sdy.sharding"
 _TAG = "podsim.site"
@@ -50,18 +52,6 @@ class Split:
         return ir.Attribute.parse(f"#sdy.sharding<{mesh}, [{dimensions}]>")
 
 
-def find_ops(operation: Any, names: Iterable[str]) -> list[Any]:
-    found, wanted = [], set(names)
-
-    def visit(op: Any) -> Any:
-        if op.name in wanted:
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    operation.walk(visit)
-    return found
-
-
 def propagate(module: Any, ops: Sequence[Any]) -> list[tuple[int, list[Split]]]:
     """Each op's place in `ops`, with the splits of its operands and then its results.
 
@@ -85,14 +75,14 @@ def propagate(module: Any, ops: Sequence[Any]) -> list[tuple[int, list[Split]]]:
                 for value in (*twin.operands, *twin.results)
             ],
         )
-        for twin in find_ops(copy, {op.name for op in ops})
+        for twin in modules.find_ops(copy, {op.name for op in ops})
         if _TAG in twin.attributes
     ]
 
 
 def _join_reshapes(operation: Any) -> None:
     """As XLA does before it propagates. A split may pass one reshape where two would stop it."""
-    for op in find_ops(operation, ["stablehlo.reshape"]):
+    for op in modules.find_ops(operation, ["stablehlo.reshape"]):
         before = op.operands[0].owner
         if not isinstance(before, ir.Block) and before.name == "stablehlo.reshape":
             op.operands[0] = before.operands[0]
@@ -112,7 +102,7 @@ def manual_axes(op: Any) -> set[str]:
 
 def any_mesh(module: Any) -> str:
     """The text of one of the module's meshes that has axes, if there is one."""
-    meshes = (str(op.attributes["mesh"]) for op in find_ops(module.operation, ["sdy.mesh"]))
+    meshes = (str(op.attributes["mesh"]) for op in modules.find_ops(module.operation, ["sdy.mesh"]))
     return next(filter(mesh_sizes, meshes), "")
 
 

@@ -7,6 +7,7 @@ from jax.extend.mlir import ir
 
 from chip_worker.ir.program import Block, Op, Value
 from pod_controller.compiler import formats, rewriting
+from pod_controller.compiler.frontend import modules
 from pod_proto.compiler_pb2 import Port
 
 _KEY = "mhlo.layout_mode"
@@ -32,7 +33,7 @@ def take(module: Any, artifact: bytes) -> tuple[Asked, bytes]:
                 if _KEY in marks and (text := marks.pop(_KEY).value) not in _COMPILERS_CHOICE:
                     asked[at] = text
             main.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(marks) for marks in ports])
-    return asked, bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
+    return asked, modules.serialized(module)
 
 
 def apply(main: Block, ports: Sequence[Port], asked: Asked) -> Block:
