@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -18,12 +19,16 @@ _DEADLINE_SECONDS = 5
 
 def clear_up(folder: Path) -> None:
     deadline = time.monotonic() + _DEADLINE_SECONDS
-    while others := _others_in_session():
-        for process in others:
+    killed: set[int] = set()
+    while True:
+        found = set()
+        for process in _others_in_session():  # On a swamped host, one search outlasts the deadline.
+            found.add(process)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
-        if time.monotonic() > deadline:  # Only now, since on a swamped host one search outlasts it.
+        if not found or (found <= killed and time.monotonic() > deadline):
             break
+        killed |= found
         time.sleep(0.02)
     shutil.rmtree(folder, ignore_errors=True)
 
@@ -36,11 +41,10 @@ def clear_up_when_orphaned(folder: Path) -> None:
     os._exit(1)
 
 
-def _others_in_session() -> list[int]:
-    session, found = os.getsid(0), []
+def _others_in_session() -> Iterator[int]:
+    session = os.getsid(0)
     for process in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             is_ours = process not in (0, os.getpid()) and os.getsid(process) == session
             if is_ours and psutil.Process(process).status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
+                yield process

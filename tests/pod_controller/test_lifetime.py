@@ -7,8 +7,9 @@ from pod_controller.server import lifetime
 
 
 def test_what_a_search_finds_after_the_deadline_is_still_killed(monkeypatch, tmp_path):
-    with subprocess.Popen(["sleep", "5"]) as process:
+    with subprocess.Popen(["sleep", "5"]) as early, subprocess.Popen(["sleep", "5"]) as late:
+        searches = iter([[early.pid], [early.pid, late.pid], [late.pid]])
         monkeypatch.setattr(lifetime, "_DEADLINE_SECONDS", -1)
-        monkeypatch.setattr(lifetime, "_others_in_session", lambda: [process.pid])
+        monkeypatch.setattr(lifetime, "_others_in_session", lambda: next(searches))
         lifetime.clear_up(tmp_path)
-        assert process.wait() == -signal.SIGKILL
+        assert early.wait() == late.wait() == -signal.SIGKILL
