@@ -81,9 +81,9 @@ def request_on_mesh(
     inner = next((x for x in _meshes_in(lowered) if math.prod(x.values()) > 1), None)
     if inner and math.prod(mesh.values()) == 1:
         raise ValueError(
-            f"The function uses the mesh {inner}, but no argument is on it, so JAX lowers it for "
-            "one device. Give an argument a sharding, as in "
-            "jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))."
+            f"The function uses the mesh {inner}, but no argument that it reads is on it, so JAX "
+            "lowers it for one device. Give jax.jit out_shardings, or an argument a sharding, "
+            "as in jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))."
         )
     if (size := math.prod(mesh.values())) > slice_.devices:
         raise ValueError(
