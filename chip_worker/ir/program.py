@@ -22,7 +22,7 @@ class Space(enum.Enum):
     """Where an array is kept."""
 
     HBM = "hbm"
-    VMEM = "vmem"  # On the chip, from one kernel to the next. On a v4 that is CMEM.
+    VMEM = "vmem"  # On the chip, from one kernel to the next. It is CMEM where a chip has that.
     HOST = "host"
     SMEM = "smem"  # These two are only for a Pallas kernel's refs.
     SEMAPHORE = "semaphore"

@@ -17,7 +17,7 @@ from chip_worker.native.recipes import Variant
 DATA_OFFSET = object.__basicsize__
 ITEMS_OFFSET = tuple.__basicsize__  # Likewise for `PyTuple_GET_ITEM`.
 
-_BIT, _BYTE, _HALF, _WORD, _LONG = map(ir.IntType, (1, 8, 16, 32, 64))
+_BYTE, _HALF, _WORD, _LONG = map(ir.IntType, (8, 16, 32, 64))
 _FLOAT, _POINTER = ir.FloatType(), ir.PointerType()
 _INFINITY = 0x7F800000
 _STORED = {"bool": _BYTE, "bfloat16": _HALF, "float32": _FLOAT, "int32": _WORD, "uint32": _WORD}

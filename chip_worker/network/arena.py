@@ -131,7 +131,7 @@ class Arena:
 
 
 class Window:
-    """A neighbour's arena, as its reader sees it."""
+    """A neighbour's arena, as its reader sees it. It lasts as long as the link."""
 
     def __init__(self, invitation: str) -> None:
         """Raises OSError or ValueError if the arena is not on this host, or may not be opened."""

@@ -350,7 +350,7 @@ def pod_panels():
     yield per_chip("HBM used", "Arrays that stay between programs.", "bytes", "hbm_used_bytes")
     yield per_chip("HBM bandwidth", MODELLED, SHARE, "hbm_bandwidth_utilization_ratio")
     yield per_chip("VMEM peak", "The largest recent kernel's tiles.", "bytes", "vmem_peak_bytes")
-    power = "Modelled, without the host's. It is assumed for generations other than v3 and v4."
+    power = "Modelled, without the host's. It is assumed, unless pod_info says published."
     yield per_chip("Power", power, "watt", "power_watts")
     compilations = {
         f"60 * {rate('podsim_compilations_total', POD)}": "all",

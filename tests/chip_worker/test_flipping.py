@@ -39,3 +39,19 @@ def test_only_the_first_column_axis_of_a_product_that_nothing_else_reads(
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
     total, _ = jax.jit(scattered_product(mesh, axis, is_kept=is_kept))(x, y)
     np.testing.assert_array_equal(total, np.einsum("kab,ckd->abcd", x, y))
+
+
+def test_a_product_of_three_axes_is_turned_back_beside_an_operand_that_stays(pod):
+    def function(x, y):
+        product = jax.numpy.einsum("ka,ckd->acd", x, y)
+        pair = product, y.transpose(1, 0, 2)
+        return jax.lax.psum_scatter(pair, "x", scatter_dimension=1, tiled=True)
+
+    random = np.random.default_rng(0)
+    x = random.integers(-2, 3, (32, 3)).astype(np.float32)
+    y = random.integers(100, size=(16, 32, 5)).astype(np.float32)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+    specs = {"in_specs": (jax.P("x"), jax.P(None, "x")), "out_specs": jax.P(None, "x")}
+    total, other = jax.jit(jax.shard_map(function, mesh=mesh, **specs))(x, y)
+    np.testing.assert_array_equal(total, np.einsum("ka,ckd->acd", x, y))
+    np.testing.assert_array_equal(other, y.transpose(1, 0, 2).reshape(8, 4, 16, 5).sum(0))

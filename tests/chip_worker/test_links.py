@@ -1,8 +1,10 @@
 """A link loses and repeats nothing when its connection breaks, and says why when it cannot work."""
 
+import collections
 import contextlib
 import socket
 import threading
+import time
 from concurrent import futures
 
 import grpc
@@ -63,7 +65,7 @@ class Cable:
 
 
 @contextlib.contextmanager
-def two_chips(shared_host=None):
+def two_chips(shared_host=None, network=""):
     routers = [
         Router(parse_slice("v5e:2x1"), chip, Secrets("token"), shared_host) for chip in (0, 1)
     ]
@@ -72,7 +74,7 @@ def two_chips(shared_host=None):
         for chip, router in enumerate(routers):
             threads = futures.ThreadPoolExecutor(4)
             server = grpc.server(
-                threads, [handler("token", {"": router})], options=channels.OPTIONS
+                threads, [handler("token", {network: router})], options=channels.OPTIONS
             )
             cables.append(Cable(server.add_insecure_port(f"{channels.LOOPBACK}:0")))
             server.start()
@@ -140,6 +142,20 @@ def test_a_last_message_that_is_lost_is_sent_again_though_nothing_follows_it():
         eventually(lambda: cables[1].swallowed >= 5000, 60)
         cables[1].reset()
         assert_arrived_once(routers, sent)
+
+
+def test_a_link_that_is_turned_away_asks_less_and_less_often(monkeypatch):
+    times, sender = collections.defaultdict(list), streams.Sender
+
+    def recorded(channel, *arguments):
+        times[channel].append(time.monotonic())
+        return sender(channel, *arguments)
+
+    monkeypatch.setattr(streams, "Sender", recorded)
+    with two_chips(network="another") as (routers, _):
+        asked = times[routers[0].links[1]._channel]
+        eventually(lambda: len(asked) >= 5, 60)
+    assert asked[4] - asked[3] >= 0.4
 
 
 @pytest.mark.parametrize(
