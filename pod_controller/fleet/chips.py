@@ -143,6 +143,8 @@ class Chips(Engine):
         executable, devices = execution.executable, execution.executable.devices
         places = {device: place for place, device in enumerate(devices)}
         processes = {device: self.process_of(device) for device in devices}
+        if not executable.loaded_on.issuperset(processes.values()):
+            executable.forget_lost_chips()
 
         def command(number: int, device: int) -> Command:
             execute = Command.Execute(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -55,8 +56,7 @@ class Job:
         work: Callable[["Job"], Awaitable[None]],
     ) -> None:
         """`work` raises PodError if the job fails, and Stopped or CannotGoOn if it does not end."""
-        self.record = record
-        self.status = record.status
+        self.record = record  # `update_report` replaces it with a copy.
         self.store = store
         self.files = JobFiles(store.folder, record.status.id)
         self.slice = slice_
@@ -70,6 +70,10 @@ class Job:
         self.changed = asyncio.Event()  # It is set once, and replaced.
         self._deadline: float | None = None
         self._timeout: asyncio.Timeout | None = None
+
+    @property
+    def status(self) -> JobStatus:
+        return self.record.status
 
     @property
     def has_stepped(self) -> bool:
@@ -126,4 +130,7 @@ class Job:
         if self.record.report:
             seen = dataclasses.replace(seen, sharding=report.from_json(self.record.report).sharding)
         self.record.report = report.to_json(seen)
+        # A message keeps the memory of every string that it has held. A copy leaves that behind.
+        self.record = copy.deepcopy(self.record)
+        self.progress.status = self.record.status
         self.store.note(self.record)

@@ -121,6 +121,11 @@ class Executable:
         self.sent_to: set[ChipProcess] = set()
         self.loaded_on: set[ChipProcess] = set()
 
+    def forget_lost_chips(self) -> None:
+        """Or a long job would keep every connection that it has lost, with the unsent data."""
+        self.sent_to = {process for process in self.sent_to if not process.loss}
+        self.loaded_on &= self.sent_to
+
     def moved_to(self, device: int) -> "Executable":
         """A program of one device, for another. Reports count the two as one."""
         compiled = Compiled()
