@@ -67,8 +67,9 @@ def test_a_mesh_that_no_argument_is_on_is_explained():
     def constrained(x):
         return 2 * lax.with_sharding_constraint(x, jax.NamedSharding(mesh, rows))
 
+    message = r"mesh \{'a': 4\}, but no argument that it reads is on it"
     for function in mapped, constrained:
-        with pytest.raises(ValueError, match=r"mesh \{'a': 4\}, but no argument that it reads"):
+        with pytest.raises(ValueError, match=message):
             cost(function, SQUARE, slice="v5e-4")
     whole = array(4096, 4096, mesh=mesh, spec=jax.P())
     assert cost(mapped, whole, slice="v5e-4").collectives[0].group_size == 4

@@ -55,14 +55,11 @@ def inflict(kind, pod, dice):
 
 
 def memory(pod):
-    """Of the processes that outlive chips: the controller, its compiler and Ray's own.
-
-    The nursery is left out, since its own pages are those that no chip happens to share just then.
-    """
+    """Of the processes that outlive chips: the controller, its compiler and Ray's own."""
     total = 0
     for process in psutil.Process(pod._controller.process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if not re.search("ray::|default_worker|nursery", str(process.cmdline()[:3])):
+            if not re.search("ray::|default_worker", str(process.cmdline()[:3])):
                 total += process.memory_full_info().uss
     return total
 
